@@ -1,0 +1,41 @@
+"""What every attention back end agrees on: how scores are formed, and which of them are masked."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+# Finite, so that a block in which a query sees no key gives no NaN.
+MASKED = -1e30
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The static options of one attention call."""
+
+    scale: float
+    causal: bool = True
+    window: int | None = None
+    soft_cap: float | None = None
+
+    def logits(self, products: jax.Array) -> jax.Array:
+        scaled = products * self.scale
+        return scaled if self.soft_cap is None else self.soft_cap * jnp.tanh(scaled / self.soft_cap)
+
+    def slope(self, logits: jax.Array) -> jax.Array | float:
+        """The derivative of `logits` by its argument, from its result."""
+        return self.scale if self.soft_cap is None else self.scale * (1 - jnp.square(logits / self.soft_cap))
+
+    def reaches(self, nearest: jax.Array, farthest: jax.Array) -> jax.Array:
+        """Whether any distance (query index minus key index) from `nearest` to `farthest` is in sight."""
+        seen = jnp.ones(nearest.shape, bool)
+        if self.causal:
+            seen &= farthest >= 0
+        if self.window is not None:
+            seen &= (nearest < self.window) & (farthest > -self.window)
+        return seen
+
+    def mask(self, q_index: jax.Array, k_index: jax.Array, q_segments: jax.Array, k_segments: jax.Array) -> jax.Array:
+        """[batch, queries, keys]: true where the query sees the key."""
+        distance = q_index[:, None] - k_index[None, :]
+        return self.reaches(distance, distance) & (q_segments[:, :, None] == k_segments[:, None, :])

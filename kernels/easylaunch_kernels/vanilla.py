@@ -1,0 +1,20 @@
+"""The reference: attention with the whole score matrix in memory, differentiated by JAX."""
+
+import jax
+import jax.numpy as jnp
+
+from easylaunch_kernels.scores import MASKED, Scoring
+
+
+def vanilla_attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scoring: Scoring) -> jax.Array:
+    index = jnp.arange(q.shape[1])
+    return masked_attention(q, k, v, scoring.mask(index, index, segments, segments), scoring)
+
+
+def masked_attention(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, scoring: Scoring) -> jax.Array:
+    """Attention under any mask of shape [batch, queries, keys]."""
+    batch, length, _, size = q.shape
+    grouped = q.reshape(batch, length, k.shape[2], -1, size)
+    logits = scoring.logits(jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=jnp.float32))
+    weights = jax.nn.softmax(jnp.where(mask[:, None, None], logits, MASKED))
+    return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v).reshape(q.shape)
