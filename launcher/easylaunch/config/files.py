@@ -1,0 +1,92 @@
+"""Finds config files, and reads each into layers, with what it extends beneath it."""
+
+import difflib
+import os
+from pathlib import Path
+
+from easylaunch.config import modules
+from easylaunch.config.layers import Entry, from_python, from_toml
+from easylaunch.config.units import shown_path
+from easylaunch.decoding import read_text
+from easylaunch.errors import ConfigError, DataError
+
+
+def packaged() -> dict[str, Path]:
+    """The configs and recipes that come with easylaunch, by name."""
+    package = Path(__file__).parents[1]
+    root = package / "packaged" if (package / "packaged").is_dir() else package.parents[1]
+    return {path.stem: path for path in [*sorted(root.glob("configs/*.toml")), *sorted(root.glob("recipes/*.py"))]}
+
+
+def find_packaged(name: str) -> Path | None:
+    spellings = ((path, (stem, path.name, f"{path.parent.name}/{path.name}")) for stem, path in packaged().items())
+    return next((path for path, names in spellings if name in names), None)
+
+
+def find(name: str, folder: str = "", asked_by: str = "--config") -> str:
+    path = os.path.abspath(os.path.join(folder, os.path.expanduser(name)))
+    if os.path.exists(path) and not os.path.isdir(path):
+        return path
+    if found := find_packaged(name):
+        return str(found)
+    if os.path.isfile(os.path.join(path, "config.toml")):
+        raise ConfigError(f"{asked_by}: {name} is a folder. Did you mean {os.path.join(name, 'config.toml')}?")
+    beside = Path(path).parent
+    local = [os.path.join(os.path.dirname(name), file.name) for end in ("toml", "py") for file in beside.glob(f"*.{end}")]
+    near = difflib.get_close_matches(name, [*local, *packaged()], 1)
+    advice = f"Did you mean {near[0]}?" if near else "`easylaunch init` lists the packaged ones."
+    raise ConfigError(f"{asked_by}: there is no config file {name}. {advice}")
+
+
+def read(file: str, chain: tuple[str, ...] = ()) -> list[Entry]:
+    """The layers of `file`, lowest first."""
+    if any(os.path.samefile(file, earlier) for earlier in chain):
+        circle = " → ".join(map(shown_path, (*chain, file)))
+        raise ConfigError(f"extends goes in a cycle: {circle}. Remove one of these links.")
+    layer = read_one(file)
+    extends = layer.value.pop("extends", None)
+    if extends is None:
+        return [layer]
+    names = [extends.value] if isinstance(extends.value, str | os.PathLike) else extends.value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str | os.PathLike) for name in names):
+        raise ConfigError(f'{extends.source}: extends must be a list of file names, such as ["base.toml"].')
+    lower = (find(os.fspath(name), os.path.dirname(file), f"{extends.source}: extends") for name in names)
+    return [*(one for path in lower for one in read(path, (*chain, file))), layer]
+
+
+def read_one(file: str) -> Entry:
+    if file.lower().endswith((".yaml", ".yml", ".json")):
+        raise ConfigError(f"{shown_path(file)}: a config is TOML or Python. Convert the file to one of those.")
+    try:
+        return _read_python(file) if file.lower().endswith(".py") else from_toml(read_text(file), file)
+    except OSError as error:
+        raise ConfigError(f"{shown_path(file)} cannot be read: {error.strerror}.") from None
+    except DataError as error:
+        raise ConfigError(str(error)) from None
+
+
+def _read_python(file: str) -> Entry:
+    module, text = modules.run_file(file, again=True), read_text(file)
+    defined = vars(module)
+    if "get_config" not in defined and "config" not in defined:
+        raise ConfigError(f"{shown_path(file)} defines neither `config` nor `get_config()`. Add one.")
+    with modules.running(file):
+        value = defined["get_config"]() if "get_config" in defined else defined["config"]
+        layer = from_python(value, text, file)
+    if layer.table is None:
+        raise ConfigError(f"{shown_path(file)}: the config is {type(value).__name__}. Give a Config or a dict.")
+    if "extends" in defined:
+        layer.table["extends"] = from_python({"extends": defined["extends"]}, text, file).value["extends"]
+    return layer
+
+
+def local_class(file: str, name: str) -> type | None:
+    """A class that a recipe defines inside a function, found through the config that uses it."""
+
+    def search(entry: Entry) -> type | None:
+        for candidate in (type(entry.instance), entry.value):
+            if isinstance(candidate, type) and candidate.__qualname__ == name:
+                return candidate
+        return next(filter(None, map(search, (entry.table or {}).values())), None)
+
+    return search(read_one(file))

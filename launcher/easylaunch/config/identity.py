@@ -1,0 +1,59 @@
+"""Whether two configs are the same run."""
+
+import hashlib
+import json
+from typing import Any, NamedTuple
+
+from easylaunch.config.fields import Role
+from easylaunch.config.layers import Key
+from easylaunch.config.render import toml_value
+from easylaunch.config.tree import Setting, dotted, settings
+from easylaunch.config.values import OBJECT, plain
+
+
+class Change(NamedTuple):
+    key: str
+    old: Any
+    new: Any
+    role: Role
+
+    def __str__(self) -> str:
+        return f"{self.key}: {toml_value(self.old)} → {toml_value(self.new)}"
+
+
+def _comparable(value: Any, picks_class: bool) -> Any:
+    """Without the place of the file that a class or object comes from, which may move."""
+    if picks_class and isinstance(value, str):
+        return value.rsplit(":", 1)[-1]
+    return {OBJECT: value[OBJECT]} if isinstance(value, dict) and OBJECT in value else value
+
+
+def digest(config: Any) -> str:
+    """A short hash of the defining settings. Defaults stay out, so a release with more keys gives the same one."""
+    defining = {
+        dotted(setting.key): _comparable(setting.plain, setting.picks_class)
+        for setting in settings(config)
+        if setting.role is not Role.EXECUTION and not setting.at_default
+    }
+    return hashlib.sha256(json.dumps(defining, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def changes(saved: dict[str, Any], config: Any) -> list[Change]:
+    """How `config` differs from a saved one. That is compared as plain TOML, so none of its code has to run."""
+    found: list[Change] = []
+    retyped: list[Key] = []
+    for setting in settings(config):
+        if any(setting.key[: len(section)] == section for section in retyped):
+            continue
+        old, new = (_comparable(value, setting.picks_class) for value in (_saved(saved, setting), setting.plain))
+        if old != new:
+            found.append(Change(dotted(setting.key), old, new, setting.role))
+            retyped += [setting.key[:-1]] if setting.picks_class else []
+    return found
+
+
+def _saved(saved: Any, setting: Setting) -> Any:
+    for name in setting.key[:-1]:
+        if not isinstance(saved := saved.get(name), dict):
+            return "none"
+    return saved.get(setting.key[-1], plain(setting.default, Any if setting.picks_class else setting.hint))

@@ -1,0 +1,50 @@
+"""Which dataclass a section's `type` means."""
+
+import dataclasses
+import difflib
+import os
+from typing import Any
+
+from easylaunch.config import files, modules
+from easylaunch.config.fields import Kinds, fields_of
+from easylaunch.config.layers import Source
+from easylaunch.config.values import Words
+
+
+def kind_name(cls: type, kinds: Kinds) -> str:
+    return next((name for name, known in kinds.built_in.items() if known is cls), None) or modules.class_name(cls)
+
+
+def find_kind(value: Any, kinds: Kinds, source: Source) -> type:
+    """A ValueError's message reads on from the value."""
+    value = " ".join(value) if isinstance(value, Words) else value
+    if isinstance(value, str) and ":" in value:
+        value = _users_class(*value.rsplit(":", 1), source)
+    elif not isinstance(value, type):
+        if (name := str(value).lower().replace("-", "_")) in kinds.built_in:
+            return kinds.built_in[name]
+        near = "".join(f" Did you mean {one}?" for one in difflib.get_close_matches(name, kinds.built_in, 1))
+        raise ValueError(f"is unknown.{near} Types are {', '.join(kinds.built_in)}, or your own as file.py:Class")
+    if not isinstance(value, type) or not dataclasses.is_dataclass(value):
+        raise ValueError("is not a dataclass. Put @dataclass above the class")
+    for name in kinds.required:
+        if not hasattr(value, name) and name not in fields_of(value):
+            raise ValueError(f"has no `{name}`. Add it to the class")
+    if "type" in fields_of(value):
+        raise ValueError("has a field named `type`, which is the key that picks the class. Rename it")
+    return value
+
+
+def folders_for(source: Source) -> list[str]:
+    """Where to look for a Python file that a config names. A run's saved config means its own copies."""
+    folder = os.path.dirname(source.file or "")
+    return [folder, ""] if source.file and os.path.exists(os.path.join(folder, "run.json")) else ["", folder]
+
+
+def _users_class(place: str, name: str, source: Source) -> Any:
+    found, file = modules.find(place, name, folders_for(source))
+    if found is None and file and "<locals>" in name:
+        found = files.local_class(file, name)
+    if found is None:
+        raise ValueError(f"is not defined in {place}")
+    return found

@@ -1,0 +1,232 @@
+"""Merges layers into a dataclass, checking every layer and gathering all the faults."""
+
+import dataclasses
+import os
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from easylaunch.config import files
+from easylaunch.config.fields import (
+    Field,
+    Kinds,
+    Settings,
+    alternatives,
+    fields_of,
+    is_component,
+    marker,
+    named_sections,
+    rivals,
+    section_class,
+)
+from easylaunch.config.kinds import find_kind, folders_for, kind_name
+from easylaunch.config.layers import Entry, Key, Source, from_object
+from easylaunch.config.spelling import suggestion
+from easylaunch.config.tree import children, derive, dotted
+from easylaunch.config.values import OBJECT, Words, coerce, is_switch
+from easylaunch.errors import ConfigError
+
+T = TypeVar("T")
+
+_BROKEN: Any = object()
+
+
+class Given(NamedTuple):
+    value: Any
+    source: Source
+
+
+@dataclass
+class Resolved(Generic[T]):
+    config: T
+    history: dict[Key, list[Given]] = field(default_factory=dict)
+    """Each value that a layer gave a key, lowest first."""
+    notices: list[str] = field(default_factory=list)
+    recipes: list[str] = field(default_factory=list)
+    """The Python files among the layers."""
+
+
+def merge(cls: type[T], layers: list[Entry]) -> Resolved[T]:
+    merger = _Merger(cls)
+    config = derive(merger.section(cls, layers, ()))
+    merger.check(config, ())
+    if merger.problems:
+        raise ConfigError(*dict.fromkeys(merger.problems))
+    recipes = [file for layer in layers if (file := layer.source.file) and file.lower().endswith(".py")]
+    return Resolved(config, merger.history, merger.notices, recipes)
+
+
+def _is_none(entry: Entry) -> bool:
+    value = entry.value[0] if isinstance(entry.value, Words) and len(entry.value) == 1 else entry.value
+    return (value is None and entry.instance is None) or (isinstance(value, str) and value.lower() == "none")
+
+
+class _Merger:
+    def __init__(self, root: type) -> None:
+        self.root = root
+        self.history: dict[Key, list[Given]] = {}
+        self.notices: list[str] = []
+        self.problems: list[str] = []
+        self.faulty: set[Key] = set()
+
+    def fault(self, key: Key, entry: Entry, reason: str) -> Any:
+        value = entry.value if entry.instance is None else type(entry.instance)
+        shown = " ".join(value) if isinstance(value, Words) else getattr(value, "__name__", None) or repr(entry.bare())
+        subject = f"{dotted(key)} = {shown if len(shown) < 80 else shown[:77] + '...'}" if shown else dotted(key)
+        self.problems.append(f"{entry.source}: {subject} {reason}.")
+        self.faulty.add(key[:-1])
+        return _BROKEN
+
+    def value(self, hint: Any, entries: list[Entry], key: Key) -> Any:
+        if member := named_sections(hint):
+            return self.named(member, entries, key)
+        if marker(hint, Kinds) or section_class(hint):
+            return self.section(hint, entries, key)
+        value = _BROKEN
+        for entry in entries:
+            try:
+                if entry.table and OBJECT in entry.table:
+                    entry = _recover(entry, key) if entry is entries[-1] else entry
+                    value = entry.bare()
+                else:
+                    value = coerce(entry.bare(), hint)
+                self.history.setdefault(key, []).append(Given(value, entry.source))
+            except ValueError as error:
+                self.fault(key, entry, str(error))
+        return value
+
+    def tables(self, entries: list[Entry], key: Key, optional: bool) -> list[Entry] | None:
+        """The tables since the last "none", or None if that was last."""
+        kept: list[Entry] | None = []
+        for entry in entries:
+            if entry.table is not None:
+                kept = [*(kept or []), entry]
+            elif optional and _is_none(entry):
+                kept = None
+            elif optional and entry.value == Words():  # A bare flag switches the section on.
+                kept = kept or []
+            else:
+                self.fault(key, entry, f"is one value, but this is a section. Set its keys, as in {dotted(key)}.KEY")
+        return kept
+
+    def named(self, hint: Any, entries: list[Entry], key: Key) -> dict[str, Any]:
+        members: dict[str, list[Entry]] = {}
+        for table in self.tables(entries, key, optional=True) or []:
+            for name, entry in table.value.items():
+                same = (known for known in members if known.replace("-", "_") == str(name).replace("-", "_"))
+                members.setdefault(next(same, str(name)), []).append(entry)
+        merged = {name: self.section(hint, found, (*key, name), named=True) for name, found in members.items()}
+        return {name: member for name, member in merged.items() if member is not None and member is not _BROKEN}
+
+    def section(self, hint: Any, entries: list[Entry], key: Key, named: bool = False) -> Any:
+        tables = self.tables(entries, key, named or type(None) in alternatives(hint))
+        if tables is None:
+            return None
+        kinds = marker(hint, Kinds)
+        chosen = [self.kind(table, kinds, key) if kinds else None for table in tables]
+        if _BROKEN in chosen:
+            return _BROKEN
+        first = next(filter(None, chosen), None)
+        default = section_class(hint) if kinds is None else None if named else next(iter(kinds.built_in.values()))
+        if (cls := default or first) is None:
+            assert kinds is not None
+            where = f"{entries[-1].source}: {dotted(key)}"
+            self.problems.append(f"{where} needs a `type`: {', '.join(kinds.built_in)}, or your own as file.py:Class.")
+            return _BROKEN
+        found: dict[str, list[Entry]] = {}
+        for index, (table, kind) in enumerate(zip(tables, chosen, strict=True)):
+            if kind is not None and kinds is not None:
+                self.drop_foreign(found, cls, kind, key, kind_name(kind, kinds))
+                cls = kind
+            # Until a layer picks a type, keys may be meant for the type that one will pick.
+            ahead = fields_of(first) if first and not any(chosen[: index + 1]) else {}
+            self.collect(table, {**fields_of(cls), **ahead}, found, key, typed=kinds is not None)
+        return self.build(cls, found, key)
+
+    def kind(self, table: Entry, kinds: Kinds, key: Key) -> type | None:
+        entry = table.value.get("type") if table.instance is None else Entry(type(table.instance), table.source)
+        if entry is None:
+            return None
+        try:
+            cls = find_kind(entry.value, kinds, entry.source)
+        except ValueError as error:
+            return self.fault((*key, "type"), entry, str(error))
+        self.history.setdefault((*key, "type"), []).append(Given(kind_name(cls, kinds), entry.source))
+        return cls
+
+    def drop_foreign(self, found: dict[str, list[Entry]], old: type, new: type, key: Key, name: str) -> None:
+        for dropped in [one for one in found if one not in fields_of(new)]:
+            entries = found.pop(dropped)
+            self.value(fields_of(old)[dropped].hint, entries, (*key, dropped))
+            self.history.pop((*key, dropped), None)
+            self.notices.append(f"{dotted((*key, dropped))} ({entries[-1].source}) is dropped: {name} has no such key.")
+
+    def collect(
+        self, table: Entry, declared: dict[str, Field], found: dict[str, list[Entry]], key: Key, typed: bool
+    ) -> None:
+        """Adds one layer's entries to those found so far."""
+        here: set[str] = set()
+        for written, entry in table.value.items():
+            name, entry = _read_flag(written, entry, declared) if entry.source.flag else (written, entry)
+            if name not in declared:
+                if not (typed and name == "type"):
+                    self.unknown((*key, name), entry, declared)
+                continue
+            for rival in [] if _is_none(entry) else rivals(declared, name):
+                if rival in here:
+                    self.fault((*key, name), entry, f"cannot be set together with {dotted((*key, rival))}. Keep one")
+                elif rival in found:
+                    found[rival].append(Entry(None, entry.source))
+            here |= set() if _is_none(entry) else {name}
+            found.setdefault(name, []).append(entry)
+
+    def unknown(self, key: Key, entry: Entry, declared: dict[str, Field]) -> None:
+        advice = suggestion(self.root, tuple(map(str, key)), list(declared), next(entry.leaves())[0])
+        self.problems.append(f"{entry.source}: unknown key {dotted(key)}. {advice}")
+
+    def build(self, cls: type, found: dict[str, list[Entry]], key: Key) -> Any:
+        values = {}
+        for name, declared in fields_of(cls).items():
+            entries = found.get(name, [])
+            if entries and is_component(declared.default) and not marker(declared.hint, Kinds):
+                entries = [from_object(declared.default), *entries]
+            if entries and (value := self.value(declared.hint, entries, (*key, name))) is not _BROKEN:
+                values[name] = value
+            elif entries:
+                self.faulty.add(key)
+            if name not in values and declared.default is dataclasses.MISSING:
+                self.problems += [] if entries else [f"{dotted((*key, name))} has no default. Set it."]
+                return _BROKEN
+        try:
+            return cls(**values)
+        except Exception as error:  # From the user's own __post_init__.
+            self.problems.append(f"{dotted(key)}: {cls.__name__} refuses these values: {error}")
+            return _BROKEN
+
+    def check(self, section: Any, key: Key) -> None:
+        """Faults between settings, in the sections whose own values were all sound."""
+        for name, child in children(section):
+            self.check(child, (*key, *name))
+        if isinstance(section, Settings) and not any(faulty[: len(key)] == key for faulty in self.faulty):
+            for problem in section.problems():
+                history = self.history.get((*key, *problem.split()[0].split(".")))
+                self.problems.append((f"{history[-1].source}: " if history else "") + dotted((*key, problem)))
+
+
+def _read_flag(written: str, entry: Entry, declared: dict[str, Field]) -> tuple[str, Entry]:
+    name = written.replace("-", "_")
+    switch = name.removeprefix("no_")
+    if name not in declared and switch in declared and is_switch(declared[switch].hint) and entry.value == Words():
+        return switch, Entry(Words(["false"]), entry.source)
+    return name, entry
+
+
+def _recover(entry: Entry, key: Key) -> Entry:
+    """The object that a saved config could only name, from the recipe that made it."""
+    recipe = entry.value["recipe"].value if "recipe" in entry.value else ""
+    file = next(filter(os.path.isfile, (os.path.join(folder, recipe) for folder in folders_for(entry.source))), None)
+    found = files.read_one(os.path.abspath(file)) if file else None
+    for name in key:
+        found = (found.table or {}).get(name) if found else None
+    if found is None:
+        raise ValueError("stands for a Python object. Set the key again, or call easylaunch.train as before")
+    return found

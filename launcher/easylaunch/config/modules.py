@@ -1,0 +1,115 @@
+"""Runs users' Python files, and names and finds the classes in them."""
+
+import contextlib
+import contextvars
+import hashlib
+import importlib
+import linecache
+import os
+import sys
+import traceback
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from easylaunch.config.layers import Source
+from easylaunch.decoding import read_text
+from easylaunch.errors import ConfigError
+
+loading: contextvars.ContextVar[str | None] = contextvars.ContextVar("loading", default=None)
+"""The file that is being run for its settings or classes."""
+
+_PREFIX = "easylaunch_recipe_"
+
+
+@contextlib.contextmanager
+def running(file: str) -> Iterator[None]:
+    """Lets `file` import its neighbours, and turns its exceptions into errors that show its own line."""
+    folder, token = os.path.dirname(file), loading.set(file)
+    sys.path.insert(0, folder)
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SyntaxError) and error.filename:
+            where, line, code, reason = error.filename, error.lineno, error.text, error.msg
+        else:
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [frame for frame in frames if frame.filename == file or os.path.dirname(frame.filename) == folder]
+            where, line, code = (own[-1].filename, own[-1].lineno, own[-1].line) if own else (file, None, None)
+            reason = str(error)
+        shown = f"\n    {code.strip()}" if code else ""
+        raise ConfigError(f"{Source(where, line)}: {type(error).__name__}: {reason}{shown}") from error
+    finally:
+        sys.path.remove(folder)
+        loading.reset(token)
+
+
+def run_file(file: str, *, again: bool = False) -> types.ModuleType:
+    """The module of `file`. It runs once for each text that it has, unless `again`."""
+    text = read_text(file)
+    name = _PREFIX + hashlib.sha256(os.fsencode(file) + b"\0" + text.encode()).hexdigest()[:16]
+    if name in sys.modules and not again:
+        return sys.modules[name]
+    module = sys.modules[name] = types.ModuleType(name)  # dataclasses looks a class's module up there.
+    module.__file__ = file
+    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+    try:
+        with running(file):
+            exec(compile(text, file, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def file_of(cls: type) -> str | None:
+    """The file of a class that cannot be counted on to import by name: a recipe's, a script's or a neighbour's."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    if file is None or not os.path.isfile(file):
+        return None
+    installed = "." in cls.__module__ or any(part in file for part in ("site-packages", "dist-packages", "__init__"))
+    return os.path.abspath(file) if cls.__module__.startswith(_PREFIX) or not installed else None
+
+
+def class_name(cls: type) -> str:
+    return f"{file_of(cls) or cls.__module__}:{cls.__qualname__}"
+
+
+def find(place: str, name: str, folders: list[str]) -> tuple[Any, str | None]:
+    """What `name` is in a module or file, or None; and that file."""
+    file = None
+    if place.endswith(".py"):
+        candidates = (os.path.abspath(os.path.join(folder, os.path.expanduser(place))) for folder in folders)
+        if (file := next(filter(os.path.isfile, candidates), None)) is None:
+            raise ValueError(f"names the file {place}, which does not exist")
+        found: Any = run_file(file)
+    else:
+        with running(os.path.abspath(place.replace(".", os.sep).split(os.sep)[0] + ".py")):
+            try:
+                found = importlib.import_module(place)
+            except (ModuleNotFoundError, ValueError, TypeError) as error:
+                found = error
+        if isinstance(found, Exception):
+            raise ValueError(f"cannot be imported: {found}")
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found, file
+
+
+def neighbours(file: str) -> list[str]:
+    """`file`, and the files in and below its folder that it imports, at any depth."""
+    import ast
+
+    folder, found = os.path.dirname(file), [file]
+    for current in found:
+        for node in ast.walk(ast.parse(read_text(current))):
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            level, module = getattr(node, "level", 0), getattr(node, "module", None)
+            base = os.path.normpath(os.path.join(current, *[".."] * level)) if level else folder
+            for alias in node.names:
+                parts = f"{module or ''}.{alias.name}".strip(".").split(".")
+                stems = [os.path.join(base, *parts[:length]) for length in range(1, len(parts) + 1)]
+                paths = [path for stem in stems for path in (f"{stem}.py", os.path.join(stem, "__init__.py"))]
+                found += [path for path in paths if os.path.isfile(path) and path not in found]
+    return found

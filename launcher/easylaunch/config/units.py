@@ -1,0 +1,69 @@
+"""The kinds of value that settings share: counts, shares, durations, patterns and paths."""
+
+import os
+import re
+from typing import Annotated
+
+from easylaunch.config.fields import Bounds, Convert
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_PART = r"(\d+(?:\.\d+)?(?:e[+-]?\d+)?)\s*([dhms])\s*"
+
+
+def seconds(duration: float | str) -> float:
+    if not isinstance(duration, str):
+        total = float(duration)
+    elif clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", duration.strip()):
+        total = 3600.0 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3])
+    elif re.fullmatch(f"({_PART})+", text := duration.strip().lower()):
+        total = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, text))
+    else:
+        raise ValueError("is not a duration. Write 90s, 30m, 12h or HH:MM:SS")
+    if total <= 0:
+        raise ValueError('must be longer than zero. "none" switches it off')
+    return total
+
+
+def _show_duration(duration: float | str) -> str:
+    total = seconds(duration)
+    unit = next((unit for unit in "hms" if total % _SECONDS[unit] == 0), None)
+    return f"{int(total // _SECONDS[unit])}{unit}" if unit else f"{total!r}s"
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+    return text
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[a-zA-Z][\w+.-]+://", path) is not None
+
+
+def absolute(path: str) -> str:
+    if not path or "\0" in path:
+        raise ValueError("is not a path")
+    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def shown_path(path: str) -> str:
+    """For messages: relative, if that is inside the working directory."""
+    return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+
+
+def could_be_hub_id(text: str) -> bool:
+    """Whether `text` is shaped like `name` or `owner/name`, and nothing here bears its first part."""
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) is not None and not os.path.exists(text.split("/")[0])
+
+
+Count = Annotated[int, Bounds(at_least=1)]
+Natural = Annotated[int, Bounds(at_least=0)]
+Positive = Annotated[float, Bounds(above=0)]
+NonNegative = Annotated[float, Bounds(at_least=0)]
+Share = Annotated[float, Bounds(at_least=0, at_most=1)]
+ShareBelowOne = Annotated[float, Bounds(at_least=0, below=1)]
+Duration = Annotated[float | str, Convert("duration", seconds, _show_duration)]
+Pattern = Annotated[str, Convert("pattern", _pattern)]
+PathText = Annotated[str, Convert("path", absolute)]

@@ -1,0 +1,65 @@
+"""What a component's `create` is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from easylaunch.reporting.log import Log
+
+if TYPE_CHECKING:
+    from flax import nnx
+    from jax.sharding import Mesh
+
+    from easylaunch.data.tokenizer import Tokenizer
+    from easylaunch.parallel.layout import Layout
+    from easylaunch.schema import Config
+
+
+@dataclass
+class Context:
+    """What has been built so far. The order is mesh, data, model, scheduler, optimizer, objective, hooks."""
+
+    config: "Config"
+    log: Log
+    training: bool = True
+    """False when only evaluating, so that only the evaluation data is needed."""
+    saved_tokenizer: Path | None = None
+    """The run's own copy, which stands in for a tokenizer that is not a folder on this machine."""
+    choices: dict[str, Any] = field(default_factory=dict)
+    """What components chose for "auto". It goes into run.json."""
+
+    rngs: "nnx.Rngs" = field(init=False)
+    """For a model's initial weights."""
+    layout: "Layout" = field(init=False)
+    """The names, shapes and shardings of the model's weights."""
+    total_steps: int = field(init=False)
+    schedule: Callable[[Any], Any] = field(init=False)
+    """The learning rate, for Optax. Within a step it gives that step's rate, whatever count it is asked for."""
+
+    @property
+    def seed(self) -> int:
+        return self.config.seed
+
+    @property
+    def lr(self) -> float:
+        """The peak learning rate."""
+        return float(self.config.optimizer.lr)
+
+    @property
+    def vocab_size(self) -> int:
+        return getattr(self.config.model, "vocab_size", None) or self.tokenizer.size
+
+    @cached_property
+    def mesh(self) -> "Mesh":
+        return self.config.mesh.create(self)
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer":
+        from easylaunch.data.tokenizer import load_tokenizer
+
+        name = getattr(self.config.data, "tokenizer", "bytes")
+        if name != "bytes" and self.saved_tokenizer and not Path(name).exists():
+            name = str(self.saved_tokenizer)
+        return load_tokenizer(name)

@@ -1,0 +1,148 @@
+"""The token cache: all of a corpus's tokens in one file, built once and shared between runs.
+
+A cache is a folder named after the hash of what went into it, so it is never stale. `tokens.bin` holds
+little-endian 32-bit words: a token id, and two flags in the top bits. `starts.bin` holds each document's offset
+as 64 bits. The folder is built under another name and renamed, so it is whole or absent.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from easylaunch.data.documents import Ids, Piece, documents
+from easylaunch.data.sources import Source
+from easylaunch.data.tokenizer import Tokenizer
+from easylaunch.errors import DataError
+from easylaunch.reporting.log import Log
+from easylaunch.runs.lock import locked
+
+FIRST = np.uint32(1 << 31)
+"""The token starts a document."""
+UNTRAINED = np.uint32(1 << 30)
+ID = np.uint32((1 << 30) - 1)
+
+_VERSION = 1
+_BATCH = 1 << 19
+
+
+@dataclass(frozen=True)
+class Corpus:
+    folder: Path
+    tokens: np.ndarray
+    starts: np.ndarray
+    """Where each document starts, and last, where the tokens end."""
+    largest_id: int
+    largest_at: str
+    """The place of the largest id, for when that does not fit the model."""
+    tokenized: bool
+    """Whether any of it was text."""
+
+
+def cached_corpus(
+    sources: Sequence[Source], columns: Sequence[str], tokenizer: Tokenizer, root: Path, key: str, log: Log
+) -> Corpus:
+    inputs = [_VERSION, [source.digest for source in sources], list(columns), tokenizer.digest]
+    folder = root / "tokens" / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
+    if corpus := _open(folder):
+        return corpus
+    scratch = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with locked(folder.with_suffix(".lock"), lambda: log.info("Waiting for another process to tokenize this data.")):
+            if corpus := _open(folder):
+                return corpus
+            try:
+                for leftover in (scratch, folder):
+                    shutil.rmtree(leftover, ignore_errors=True)
+                scratch.mkdir()
+                _write(scratch, sources, columns, tokenizer, key, log)
+                scratch.rename(folder)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+    except OSError as error:
+        raise DataError(f"The token cache {root} cannot be written: {error.strerror}. Set data.cache_dir.") from None
+    corpus = _open(folder)
+    assert corpus is not None
+    return corpus
+
+
+def _open(folder: Path) -> Corpus | None:
+    """None if it is absent, or has been damaged since."""
+    try:
+        about = json.loads((folder / "about.json").read_text())
+        tokens = np.memmap(folder / "tokens.bin", "<u4", "r", shape=about.pop("tokens"))
+        starts = np.memmap(folder / "starts.bin", "<i8", "r", shape=about.pop("documents") + 1)
+    except (OSError, ValueError):
+        return None
+    return Corpus(folder, np.asarray(tokens), np.asarray(starts), **about)
+
+
+def _write(
+    folder: Path, sources: Sequence[Source], columns: Sequence[str], tokenizer: Tokenizer, key: str, log: Log
+) -> None:
+    count, document_count, largest, tokenized = 0, 0, (-1, ""), False
+    with (
+        open(folder / "tokens.bin", "wb") as tokens,
+        open(folder / "starts.bin", "wb") as starts,
+        log.task("Tokenizing", sum(source.size for source in sources)) as advance,
+    ):
+        for batch in _batches(item for source in sources for item in documents(source, columns)):
+            parts = _encode(batch, tokenizer)
+            words = np.concatenate(parts)
+            ends = np.cumsum([len(part) for part in parts])
+            offsets = np.concatenate([[0], ends[:-1]])
+            begins = np.array([isinstance(item, Ids) or not item.before for item in batch]) & (ends > offsets)
+            words[offsets[begins]] |= FIRST
+            if len(words) and (ids := words & ID).max() > largest[0]:
+                largest = int(ids.max()), batch[np.searchsorted(ends, ids.argmax(), "right")].where
+            tokens.write(words.astype("<u4", copy=False).data)
+            starts.write((count + offsets[begins]).astype("<i8").data)
+            count, document_count = count + len(words), document_count + int(begins.sum())
+            tokenized |= any(isinstance(item, Piece) for item in batch)
+            advance(sum(map(_size, batch)))
+        starts.write(np.array([count], "<i8").data)
+        for file in (tokens, starts):
+            file.flush()
+            os.fsync(file.fileno())
+    if not count:
+        names = ", ".join(source.name for source in sources[:3]) + (", ..." if len(sources) > 3 else "")
+        raise DataError(f"{key}: there is no text in {names or 'an empty list'}. Give a file that has some.")
+    about = {"tokens": count, "documents": document_count, "largest_id": largest[0], "largest_at": largest[1]}
+    (folder / "about.json").write_text(json.dumps({**about, "tokenized": tokenized}))
+
+
+def _size(item: Piece | Ids) -> int:
+    return len(item.text) if isinstance(item, Piece) else 4 * len(item.ids)
+
+
+def _batches(items: Iterable[Piece | Ids]) -> Iterator[list[Piece | Ids]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        if (size := size + _size(item) + 64) >= _BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _encode(batch: list[Piece | Ids], tokenizer: Tokenizer) -> list[np.ndarray]:
+    """Each item's words. A Hugging Face tokenizer spreads the batch over all cores."""
+    texts = [item for item in batch if isinstance(item, Piece)]
+    encoded = iter(tokenizer.encode([item.before + item.text for item in texts]))
+    overlaps = iter(tokenizer.encode([item.before for item in texts if item.before]))
+    bos, eos = (np.array([] if one is None else [one], np.uint32) for one in (tokenizer.bos_id, tokenizer.eos_id))
+    parts = []
+    for item in batch:
+        if isinstance(item, Ids):
+            parts.append(np.where(item.trained, item.ids, item.ids | UNTRAINED).astype(np.uint32))
+        else:
+            body = next(encoded)[len(next(overlaps)) if item.before else 0 :]
+            parts.append(np.concatenate([bos[: not item.before], body, eos[: item.last]]))
+    return parts

@@ -1,0 +1,46 @@
+"""The order of the rows: a new shuffle each epoch, computed for any place without a table."""
+
+import functools
+
+import numpy as np
+
+_BLOCK = 4096
+_ROUNDS = 8
+
+
+def mix(words: np.ndarray) -> np.ndarray:
+    """SplitMix64: a hash of each 64-bit word, the same under every version of NumPy."""
+    words = words + np.uint64(0x9E3779B97F4A7C15)
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+def shuffled(places: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """The row at each place of an endless sequence of shuffles of `count` rows.
+
+    A Feistel network permutes the numbers below a power of four; those that land past `count` go through again.
+    """
+    epochs, rows = (part.astype(np.uint64) for part in np.divmod(places, count))
+    keys = mix(epochs ^ mix(np.array([seed], np.uint64)))
+    bits = np.uint64(max(((count - 1).bit_length() + 1) // 2, 2))
+    mask = (np.uint64(1) << bits) - np.uint64(1)
+    todo = np.arange(len(rows))
+    while len(todo):
+        left, right = rows[todo] >> bits, rows[todo] & mask
+        for number in range(_ROUNDS):
+            left, right = right, (left + mix(keys[todo] ^ (right * np.uint64(_ROUNDS) + np.uint64(number)))) & mask
+        rows[todo] = (left << bits) | right
+        todo = todo[rows[todo] >= count]
+    return rows.astype(np.int64)
+
+
+@functools.lru_cache(maxsize=4)
+def _block(number: int, count: int, seed: int) -> np.ndarray:
+    return shuffled(np.arange(number * _BLOCK, (number + 1) * _BLOCK), count, seed)
+
+
+def rows_at(start: int, stop: int, count: int, seed: int) -> np.ndarray:
+    """`shuffled` for a stretch of places. A batch is too few for NumPy to be fast, so whole blocks are computed."""
+    blocks = [_block(number, count, seed) for number in range(start // _BLOCK, (stop - 1) // _BLOCK + 1)]
+    return np.concatenate(blocks)[start % _BLOCK :][: stop - start]

@@ -1,0 +1,135 @@
+"""Rows: what a batch is made of. Any row can be had by its index, so resuming is a seek."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from easylaunch.data.cache import FIRST, ID, UNTRAINED
+from easylaunch.data.order import mix
+from easylaunch.errors import DataError
+
+Batch = dict[str, Any]
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def take(self, indices: np.ndarray) -> Batch:
+        """Arrays whose first axis follows `indices`."""
+
+
+@dataclass(frozen=True)
+class Data:
+    """What a data component's `create` returns. Each part is `Rows`, or any sequence of dicts of arrays."""
+
+    train: Any
+    eval: Any = None
+    notes: dict[str, Any] = field(default_factory=dict)
+    """Facts for the start-up summary."""
+
+
+def as_data(created: Any) -> Data:
+    data = created if isinstance(created, Data) else Data(created)
+    parts = [rows if rows is None or isinstance(rows, _OWN) else SequenceRows(rows) for rows in (data.train, data.eval)]
+    if data.train is not None and not len(data.train):
+        raise DataError("The data has no rows to train on. Give it some.")
+    return Data(parts[0], parts[1] if parts[1] is not None and len(parts[1]) else None, data.notes)
+
+
+def held_out(count: int, fraction: float | None, unit: str) -> int:
+    if not fraction:
+        return 0
+    if (held := max(1, round(count * fraction))) >= count:
+        raise DataError(f"data.eval_fraction {fraction} of {count} {unit} leaves none to train on. Give more data.")
+    return held
+
+
+class TokenRows:
+    """Windows of `seq_len` + 1 tokens that overlap by one, so that every token is a target exactly once.
+
+    Packed, the windows run over the whole stream. Unpacked, they start anew at each of `starts`.
+    """
+
+    def __init__(self, tokens: np.ndarray, starts: np.ndarray, seq_len: int) -> None:
+        self.tokens, self.starts, self.seq_len = tokens, starts, seq_len
+        self.row_starts = np.concatenate([[0], np.cumsum(-(-np.maximum(np.diff(starts) - 1, 0) // seq_len))])
+
+    def __len__(self) -> int:
+        return int(self.row_starts[-1])
+
+    def take(self, indices: np.ndarray) -> Batch:
+        span = np.searchsorted(self.row_starts, indices, "right") - 1
+        begins = self.starts[span] + (indices - self.row_starts[span]) * self.seq_len
+        ends = np.minimum(begins + self.seq_len + 1, self.starts[span + 1])
+        words = np.full((len(indices), self.seq_len + 1), UNTRAINED)
+        for row, begin, end in zip(words, begins.tolist(), ends.tolist(), strict=True):
+            row[: end - begin] = self.tokens[begin:end]
+            row[end - begin : end - begin + 1] |= FIRST  # Padding is a segment of its own.
+        return _from_words(words)
+
+
+def _from_words(words: np.ndarray) -> Batch:
+    ids, first = (words & ID).view(np.int32), words[:, :-1] >= FIRST
+    first[:, 0] = True
+    index = np.arange(first.shape[1], dtype=np.int32)
+    return {
+        "inputs": ids[:, :-1],
+        "targets": ids[:, 1:],
+        "mask": words[:, 1:] < UNTRAINED,
+        "segments": np.cumsum(first, 1, np.int32),
+        "positions": index - np.maximum.accumulate(first * index, 1),
+    }
+
+
+@dataclass(frozen=True)
+class RandomRows:
+    numbers: range
+    seq_len: int
+    vocab_size: int
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def take(self, indices: np.ndarray) -> Batch:
+        rows = mix((self.numbers.start + indices[:, None]).astype(np.uint64) ^ mix(np.array([self.seed], np.uint64)))
+        noise = mix(rows + np.arange(self.seq_len + 1, dtype=np.uint64))
+        return _from_words((noise % np.uint64(self.vocab_size)).astype(np.uint32))
+
+
+@dataclass(frozen=True)
+class SequenceRows:
+    """A user's rows. Those with `input_ids` are given what the next-token objective needs."""
+
+    rows: Any
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.rows, "__len__") or not hasattr(self.rows, "__getitem__") or isinstance(self.rows, Mapping):
+            kind = type(self.rows).__name__
+            raise DataError(f"The data's create gave a {kind}. Return a sequence of dicts, or easylaunch.Data of two.")
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, indices: np.ndarray) -> Batch:
+        model, rows = self.rows[0], [self.rows[index] for index in indices.tolist()]
+        for index, row in zip(indices, rows, strict=True):
+            if not isinstance(row, Mapping) or _shapes(row) != _shapes(model):
+                raise DataError(f"data, row {index}: every row must be a dict of arrays with the shapes of row 0.")
+        batch = {name: np.stack([row[name] for row in rows]) for name in model}
+        if text := [name for name, array in batch.items() if array.dtype.kind in "OUS"]:
+            raise DataError(f"data: the column {text[0]!r} is not numbers. Leave it out of the rows.")
+        if "input_ids" in batch and "inputs" not in batch:
+            ids = batch.pop("input_ids")
+            trained = (batch.pop("labels", ids) >= 0) & (batch.pop("attention_mask", 1) != 0)
+            batch = _from_words(np.where(trained, ids, ids | UNTRAINED).astype(np.uint32)) | batch
+        return batch
+
+
+def _shapes(row: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: np.shape(value) for name, value in row.items()}
+
+
+_OWN = (TokenRows, RandomRows, SequenceRows)

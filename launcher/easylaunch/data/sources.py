@@ -1,0 +1,170 @@
+"""Turns the value of a path setting into sources: things with a content hash, which can be read."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from easylaunch.config.units import is_url, shown_path
+from easylaunch.data import readers
+from easylaunch.data.locations import expand, format_of, is_hub_dataset
+from easylaunch.decoding import text_chunks
+from easylaunch.errors import DataError
+
+PYDOC = "pydoc://topics"
+_REMEMBER_ABOVE = 1 << 26
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    digest: str
+    size: int
+    """In bytes, roughly, for the progress bar."""
+    rows: Callable[[Sequence[str]], Iterator[readers.Row]] | None = None
+    """Given the columns that may be wanted."""
+    text: Callable[[], Iterator[str]] | None = None
+    """In place of rows: the chunks of one document."""
+
+
+def find_sources(path: Any, key: str, cache: Path, *, split: str, **hub: str | None) -> list[Source]:
+    if not isinstance(path, str | tuple):
+        return [_dataset(path, key, split)]
+    found = []
+    for one in [path] if isinstance(path, str) else path:
+        if one == PYDOC:
+            found.append(_pydoc())
+        elif is_url(one):
+            found += [_file(_download(url, key, cache), url, cache) for url in _remote_files(one, key)]
+        elif is_hub_dataset(one):
+            found.append(_dataset(_from_hub(one, key, **hub), one, split))
+        else:
+            found += [_file(file, shown_path(file), cache) for file in expand(one, key)]
+    return found
+
+
+def _file(path: str, name: str, cache: Path) -> Source:
+    if not os.path.isfile(path):
+        raise DataError(f"{name} is not a regular file, and data is read more than once. Save it to a file.")
+    try:
+        form, digest = format_of(name) or "text", _digest(path, cache)
+    except OSError as error:
+        raise DataError(f"{name} cannot be read: {error.strerror}.") from None
+
+    def text() -> Iterator[str]:
+        with readers.opened(path, name) as file:
+            yield from text_chunks(file, name)
+
+    read: dict[str, Any] = {"text": text} if form == "text" else {"rows": partial(readers.rows, path, name, form)}
+    return Source(name, f"{form}:{digest}", os.path.getsize(path), **read)
+
+
+def _digest(path: str, cache: Path) -> str:
+    """A large file's hash is remembered for as long as the file system shows no change to it."""
+    status = os.stat(path)
+    state = os.fsencode(path) + repr((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
+    note = cache / "digests" / hashlib.sha256(state).hexdigest()
+    with contextlib.suppress(OSError):
+        if len(known := note.read_text()) == 64:
+            return known
+    with open(path, "rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    # A file that has only just changed could change again within the same tick of a coarse clock.
+    if status.st_size > _REMEMBER_ABOVE and time.time() - status.st_ctime > 2:
+        with contextlib.suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(digest)
+    return digest
+
+
+def _pydoc() -> Source:
+    from pydoc_data.topics import topics
+
+    texts = sorted(topics.items())
+    digest = hashlib.sha256(repr(texts).encode()).hexdigest()
+    size = sum(len(text) for _, text in texts)
+    return Source(PYDOC, digest, size, lambda _: ((f"{PYDOC}, {name}", {"text": text}) for name, text in texts))
+
+
+@contextlib.contextmanager
+def _reaching(url: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:  # Each file system has errors of its own.
+        raise DataError(f"{key}: {url} cannot be fetched ({type(error).__name__}: {error}). Check the URL.") from error
+
+
+def _remote_files(url: str, key: str) -> list[str]:
+    if url.lower().startswith(("http://", "https://")):
+        return [url]
+    import fsspec
+
+    with _reaching(url, key):
+        system, path = fsspec.core.url_to_fs(url)
+        if system.isfile(path):
+            return [url]
+        found = filter(format_of, system.find(path)) if system.isdir(path) else system.glob(path)
+        if not (files := sorted(map(system.unstrip_protocol, found))):
+            raise DataError(f"{key}: no file matches {url}. Check the URL.")
+        return files
+
+
+def _download(url: str, key: str, cache: Path) -> str:
+    """A local copy, which is fetched again when the server describes the file differently, or hardly at all."""
+    import fsspec
+
+    with _reaching(url, key):
+        system, path = fsspec.core.url_to_fs(url)
+        about = system.info(path)
+        version = {name: str(value) for name, value in sorted(about.items()) if name not in ("url", "name")}
+        versioned = any(word in name.lower() for name in version for word in ("etag", "modified", "mtime", "hash"))
+        target = cache / "downloads" / hashlib.sha256(repr((url, version)).encode()).hexdigest()
+        if not (versioned and target.exists()):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+                system.get_file(path, os.path.join(scratch, "file"))
+                shutil.move(os.path.join(scratch, "file"), target)
+    return str(target)
+
+
+def _from_hub(name: str, key: str, subset: str | None = None, revision: str | None = None) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset(name, subset, revision=revision)
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"
+        raise DataError(f"{key}: {name} is no file here, and no hub data set that loads ({reason})") from error
+
+
+def _dataset(dataset: Any, name: str, split: str) -> Source:
+    if isinstance(dataset, dict):
+        if split not in dataset:
+            raise DataError(f"{name} has no split {split!r}. Its splits are {', '.join(map(str, dataset))}.")
+        dataset = dataset[split]
+    if not hasattr(dataset, "_fingerprint"):
+        raise DataError(f"{name}: a {type(dataset).__name__} has no fixed content. Give a datasets.Dataset.")
+    if dataset.format["type"] == "custom":
+        raise DataError(f"{name}: a transform set by with_transform is not applied here. Apply it with map.")
+
+    def batches() -> Iterator[Any]:
+        return iter(dataset.with_format("arrow").iter(256))
+
+    # On disk, the fingerprint follows the files. In memory it can be random, so the rows themselves are hashed.
+    digest = hashlib.sha256(dataset._fingerprint.encode() if dataset.cache_files else b"")
+    for batch in () if dataset.cache_files else batches():
+        digest.update(repr(batch.to_pydict()).encode())
+    return Source(name, digest.hexdigest(), dataset.data.nbytes, partial(_dataset_rows, batches, name))
+
+
+def _dataset_rows(batches: Callable[[], Iterator[Any]], name: str, columns: Sequence[str]) -> Iterator[readers.Row]:
+    return readers.arrow_rows(batches(), name, columns)

@@ -1,0 +1,119 @@
+"""Builds the rows of text data from its settings."""
+
+import hashlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from easylaunch.caches import cache_root
+from easylaunch.config.units import is_url
+from easylaunch.context import Context
+from easylaunch.data.cache import UNTRAINED, Corpus, cached_corpus
+from easylaunch.data.locations import expand, is_hub_dataset
+from easylaunch.data.rows import Data, TokenRows, held_out
+from easylaunch.data.settings import Text
+from easylaunch.data.sources import Source, find_sources
+from easylaunch.errors import ConfigError, DataError
+
+
+class Part(NamedTuple):
+    """The documents of a corpus that lie between two of its tokens."""
+
+    corpus: Corpus
+    begin: int
+    end: int
+
+    @property
+    def starts(self) -> np.ndarray:
+        starts = self.corpus.starts
+        inside = starts[np.searchsorted(starts, self.begin, "right") : np.searchsorted(starts, self.end)]
+        return np.concatenate([[self.begin], inside, [self.end]])
+
+    def rows(self, seq_len: int, packing: bool) -> TokenRows:
+        return TokenRows(self.corpus.tokens, np.array([self.begin, self.end]) if packing else self.starts, seq_len)
+
+    def has_targets(self) -> bool:
+        chunks = range(self.begin + 1, self.end, 1 << 16)
+        return any((self.corpus.tokens[at : min(at + (1 << 16), self.end)] < UNTRAINED).any() for at in chunks)
+
+
+def _paths(settings: Text, training: bool) -> dict[str, Any]:
+    wanted = {"data.path": settings.path} if training or settings.eval_path is None else {}
+    return wanted | ({} if settings.eval_path is None else {"data.eval_path": settings.eval_path})
+
+
+def check_paths(settings: Text, training: bool) -> None:
+    if not training and not settings.evaluates:
+        raise ConfigError("There is nothing to evaluate. Set data.eval_path.")
+    for key, value in _paths(settings, training).items():
+        if value is None:
+            raise ConfigError("There is no data. Set data.path, or try `easylaunch train --config quickstart`.")
+        paths = (value,) if isinstance(value, str) else value if isinstance(value, tuple) else ()
+        for path in (path for path in paths if not is_url(path) and not is_hub_dataset(path)):
+            expand(path, key)
+        has_splits = all(map(is_hub_dataset, paths)) if paths else isinstance(value, dict)
+        if settings.eval_split and not has_splits:
+            raise ConfigError("data.eval_split needs a data set with splits. Use data.eval_path or data.eval_fraction.")
+
+
+def _root(settings: Text) -> Path:
+    return Path(settings.cache_dir) if settings.cache_dir else cache_root()
+
+
+def _sources(settings: Text, key: str, split: str | None = None) -> list[Source]:
+    path, hub = getattr(settings, key.removeprefix("data.")), {"subset": settings.subset, "revision": settings.revision}
+    hub = hub if key == "data.path" or path == settings.path else {}
+    return find_sources(path, key, _root(settings), split=split or settings.split, **hub)
+
+
+def identify(settings: Text, context: Context) -> dict[str, str]:
+    digests = " ".join(source.digest for source in _sources(settings, "data.path"))
+    return {"data.path": hashlib.sha256(digests.encode()).hexdigest(), "data.tokenizer": context.tokenizer.digest}
+
+
+def _whole(settings: Text, context: Context, sources: list[Source], key: str) -> Part:
+    tokenizer, vocab_size = context.tokenizer, context.vocab_size
+    corpus = cached_corpus(sources, settings.column_names, tokenizer, _root(settings), key, context.log)
+    if corpus.tokenized and vocab_size < tokenizer.size:
+        raise ConfigError(
+            f"model.vocab_size {vocab_size} is smaller than the tokenizer's {tokenizer.size} ids. "
+            'Raise it, or set it to "none".'
+        )
+    if corpus.largest_id >= vocab_size:
+        raise DataError(
+            f"{corpus.largest_at}: token id {corpus.largest_id} is past the vocabulary of {vocab_size}. "
+            "Raise model.vocab_size, or set data.tokenizer to the one that made the ids."
+        )
+    return Part(corpus, 0, len(corpus.tokens))
+
+
+def parts(settings: Text, context: Context) -> dict[str, Part]:
+    """The training part, the evaluation part, or both."""
+    check_paths(settings, context.training)
+    found = {}
+    if context.training or settings.eval_fraction:
+        sources = _sources(settings, "data.path")
+        corpus, _, end = found["train"] = _whole(settings, context, sources, "data.path")
+        documents = len(corpus.starts) - 1
+        if settings.eval_fraction and (documents == 1 or all(source.text for source in sources)):
+            cut = end - held_out(end, settings.eval_fraction, "tokens")
+            # The token before the cut is the first input, so that the one after it is evaluated.
+            found = {"train": Part(corpus, 0, cut), "eval": Part(corpus, cut - 1, end)}
+        elif settings.eval_fraction:
+            cut = int(corpus.starts[documents - held_out(documents, settings.eval_fraction, "rows")])
+            found = {"train": Part(corpus, 0, cut), "eval": Part(corpus, cut, end)}
+    if settings.eval_path is not None or settings.eval_split:
+        key = "data.path" if settings.eval_split else "data.eval_path"
+        found["eval"] = _whole(settings, context, _sources(settings, key, settings.eval_split), key)
+    for name, part in found.items():
+        if not part.has_targets():
+            raise DataError(f"The {name} data has no token to predict. It needs a document of two or more tokens.")
+    return found
+
+
+def text_data(settings: Text, context: Context) -> Data:
+    found = parts(settings, context)
+    rows = {name: part.rows(settings.seq_len, settings.packing) for name, part in found.items()}
+    notes = {f"{name} tokens": part.end - part.begin for name, part in found.items()}
+    return Data(rows.get("train"), rows.get("eval"), notes)

@@ -1,0 +1,71 @@
+"""Turns a file's bytes into text, the same way for configs and data.
+
+A file is UTF-8, unless it shows itself to be UTF-16 or UTF-32. A byte order mark is dropped, and every line end
+becomes a line feed. Other encodings cannot be told apart with certainty, so they are refused.
+"""
+
+import codecs
+import io
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+from easylaunch.errors import DataError
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_CHUNK = 1 << 16
+
+
+def _encoding(head: bytes) -> str:
+    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
+        return marked
+    # With no mark, UTF-16 shows in the zero byte of each ASCII character.
+    even, odd = head[0:512:2], head[1:512:2]
+    for name, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
+        if high.count(0) > len(high) / 2 and 0 not in low:
+            return name
+    return "utf-8-sig"
+
+
+def text_chunks(file: IO[bytes], name: str) -> Iterator[str]:
+    block = file.read(_CHUNK)
+    encoding, line = _encoding(block), 1
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    while True:
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].count(b"\n")
+            fault = f"byte 0x{error.object[error.start]:02x} is not valid {encoding.removesuffix('-sig').upper()}"
+            raise DataError(f"{name}, line {line}: {fault}. Save the file as UTF-8.") from None
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise DataError(f"{name}, line {line}: a zero byte, so this is not a text file. Save it as UTF-8 text.")
+        line += text.count("\n")
+        if text:
+            yield text
+        if not block:
+            return
+        block = file.read(_CHUNK)
+
+
+def lines(chunks: Iterable[str]) -> Iterator[str]:
+    """Lines with their ends. Unlike `str.splitlines`, this splits at line feeds alone."""
+    pending: list[str] = []
+    for chunk in chunks:
+        *whole, rest = chunk.split("\n")
+        for line in whole:
+            yield "".join([*pending, line, "\n"])
+            pending.clear()
+        pending.append(rest)
+    if last := "".join(pending):
+        yield last
+
+
+def read_text(path: str) -> str:
+    with open(path, "rb") as file:
+        return "".join(text_chunks(file, path))

@@ -1,0 +1,33 @@
+"""The errors that easylaunch raises. Each message says where, what, and what to do."""
+
+
+class Error(Exception):
+    """Base of them all. The command prints the message, with no traceback, and exits with `exit_status`."""
+
+    exit_status = 1
+
+
+class UsageError(Error):
+    """Something that the user gave is wrong. Nothing was changed."""
+
+    exit_status = 2
+
+
+class ConfigError(UsageError):
+    """One or more faults in the settings."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+
+
+class DataError(UsageError):
+    """The data or its tokenizer cannot be read, or does not suit the run."""
+
+
+class RunError(UsageError):
+    """The run folder cannot be used: it is another run's, in use, or not writable."""
+
+
+class TrainingError(Error):
+    """A run that had started cannot go on. Its finished checkpoints are whole."""

@@ -1,0 +1,44 @@
+"""From files, flags or a Python object to a checked `Config` that knows its run folder."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from easylaunch.config import files
+from easylaunch.config.identity import digest
+from easylaunch.config.layers import Entry, from_flags, from_object
+from easylaunch.config.merge import Resolved, merge
+from easylaunch.config.tree import with_value
+from easylaunch.config.values import Words
+from easylaunch.errors import ConfigError
+from easylaunch.schema import Config
+
+
+def resolve(
+    names: Sequence[str] = (), flags: Sequence[tuple[str, Words]] = (), overrides: Any = None
+) -> Resolved[Config]:
+    """Defaults < each file in turn < `overrides`, a Config or a dict < flags."""
+    layers: list[Entry] = []
+    problems: list[str] = []
+    for name in names:
+        try:
+            layers += files.read(files.find(name))
+        except ConfigError as error:
+            problems += error.problems
+            cause = error.__cause__
+    if problems:
+        raise ConfigError(*problems) from cause
+    layers += [from_object({} if overrides is None else overrides), from_flags(list(flags))]
+    resolved = merge(Config, layers)
+    if resolved.config.run_dir is None:
+        stems = "-".join(re.sub(r"[^\w.-]+", "_", Path(name).stem) for name in names)[:100] or "run"
+        run_dir = os.path.abspath(os.path.join("runs", f"{stems}-{digest(resolved.config)}"))
+        resolved.config = with_value(resolved.config, ("run_dir",), run_dir)
+    return resolved
+
+
+def load_config(*names: str | os.PathLike[str], **sections: Any) -> Config:
+    """The config of some files or packaged names, with `sections` as a last layer: `optimizer={"lr": 1e-3}`."""
+    return resolve([os.fspath(name) for name in names], overrides=sections).config

@@ -1,0 +1,36 @@
+"""Sharding inside a traced model. With no mesh, or on axes of size one, these do nothing.
+
+The step has already split the batch over `data`, so a model sees its rows spread over `fsdp` alone.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+ROWS = "fsdp"
+FEATURES = "tensor"
+
+
+def usable(axis: str | None, *sizes: int) -> str | None:
+    """`axis`, if the mesh spreads over it and it divides all of `sizes`."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if axis is None or axis not in mesh.auto_axes or mesh.shape[axis] == 1:
+        return None
+    return axis if all(size % mesh.shape[axis] == 0 for size in sizes) else None
+
+
+def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
+    if not any(usable(axis) for axis in (ROWS, FEATURES)):
+        return x
+    spec = PartitionSpec(*(usable(axis, size) for axis, size in zip(axes, x.shape, strict=True)))
+    return jax.lax.with_sharding_constraint(x, spec)
+
+
+def per_shard(function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any) -> Callable[..., Any]:
+    """`function`, run on each shard of the axes that the specs name. Other axes stay with the compiler."""
+    axes = {axis for spec in jax.tree.leaves(in_specs) for axis in spec if axis is not None}
+    if not axes:
+        return function
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False)

@@ -1,0 +1,68 @@
+"""The settings of the device mesh."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from easylaunch.config.fields import Settings
+from easylaunch.config.units import Pattern
+from easylaunch.errors import ConfigError
+
+if TYPE_CHECKING:
+    import jax
+
+    from easylaunch.context import Context
+
+AXES = ("data", "fsdp", "tensor")
+
+
+def axes_of(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a partition spec."""
+    return () if entry is None else tuple(entry.split("+") if isinstance(entry, str) else entry)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mesh(Settings):
+    """How the devices share the work. One axis may be -1: all the devices that the others leave."""
+
+    data: int = 1
+    """Copies of the model, each with its share of the batch."""
+    fsdp: int | None = None
+    """Devices that share out both the batch and the weights. By default -1, unless another axis is."""
+    tensor: int = 1
+    """Devices that share out each matrix product."""
+    rules: dict[Pattern, tuple[str | tuple[str, ...] | None, ...]] = field(default_factory=dict)
+    """Pattern → an axis or "none" for each dimension of one layer's weight. These go ahead of the model's own."""
+
+    def derived(self) -> dict[str, Any]:
+        return {"fsdp": 1 if -1 in (self.data, self.tensor) else -1}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {axis: getattr(self, axis) for axis in AXES}
+
+    def known_batch_devices(self) -> int:
+        return max(self.data, 1) * max(self.fsdp or 1, 1)
+
+    def problems(self) -> Iterator[str]:
+        for axis, size in self.sizes.items():
+            if size < 1 and size != -1:
+                yield f"{axis} {size} must be at least 1, or -1 for all the remaining devices."
+        if len(free := [axis for axis, size in self.sizes.items() if size == -1]) > 1:
+            yield f"{free[0]} and mesh.{free[1]} are both -1. Give one of them a size."
+        for pattern, spec in self.rules.items():
+            used = [axis for entry in spec for axis in axes_of(entry)]
+            if not set(used) <= set(AXES) or len(set(used)) < len(used):
+                yield f"rules for {pattern!r} has the axes {used}. Use each of {', '.join(AXES)} at most once."
+
+    def create(self, context: "Context") -> "jax.sharding.Mesh":
+        import jax
+
+        count, fixed = jax.device_count(), math.prod(size for size in self.sizes.values() if size != -1)
+        sizes = tuple(count // fixed if size == -1 else size for size in self.sizes.values())
+        if math.prod(sizes) != count:
+            shape = " × ".join(f"mesh.{axis} {size}" for axis, size in self.sizes.items())
+            devices = f"{count} device{'s' * (count > 1)}"
+            raise ConfigError(f"{shape} does not fit {devices}. Make the product {count}; one axis may be -1.")
+        return jax.make_mesh(sizes, AXES, axis_types=(jax.sharding.AxisType.Auto,) * len(AXES))

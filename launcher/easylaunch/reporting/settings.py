@@ -1,0 +1,48 @@
+"""The settings of logs and metrics."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from easylaunch.config.fields import Settings
+from easylaunch.config.units import Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wandb(Settings):
+    """Weights & Biases, switched on by this table. It needs `pip install easylaunch[wandb]`."""
+
+    project: str = "easylaunch"
+    """The project to log to."""
+    entity: str | None = None
+    """The user or team. By default, the client's own."""
+    name: str | None = None
+    """The run's name. By default, its folder's."""
+    group: str | None = None
+    """A name shared by related runs."""
+    tags: tuple[str, ...] = ()
+    """Labels for the run."""
+    mode: Literal["online", "offline", "disabled"] | None = None
+    """By default the client's own, which WANDB_MODE sets."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logging(Settings):
+    """What is reported, and where."""
+
+    every: Count = 10
+    """Steps between lines of metrics."""
+    progress: Literal["auto", "bar", "plain", "json", "none"] = "auto"
+    """What standard error shows. auto: a bar on a terminal, plain lines elsewhere."""
+    tensorboard: bool = True
+    """Write the metrics and the config to tensorboard/ in the run folder."""
+    grad_norms: bool = False
+    """Log the gradient norm of each layer's each weight."""
+    profile_steps: tuple[Count, ...] = ()
+    """The first and the last step of a JAX profiler trace, which goes to tensorboard/."""
+    wandb: Wandb | None = None
+
+    def problems(self) -> Iterator[str]:
+        steps = self.profile_steps
+        if steps and (list(steps) != sorted(steps) or (len(steps) > 2 and steps[-1] - steps[0] >= len(steps))):
+            yield f"profile_steps {list(steps)} must be one stretch. Give its first and its last step."

@@ -1,0 +1,73 @@
+"""The whole config: one field for each section."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from easylaunch.config.fields import Bounds, Execution, Kinds, Role, Settings
+from easylaunch.config.units import PathText
+from easylaunch.data.settings import BYTES_SIZE, Synthetic, Text
+from easylaunch.models.settings import Transformer
+from easylaunch.objectives.settings import NextToken
+from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon
+from easylaunch.optim.schedulers import Constant, Cosine, Linear, Sqrt
+from easylaunch.parallel.settings import Mesh
+from easylaunch.reporting.settings import Logging
+from easylaunch.training.settings import EMA, Checkpoint, EarlyStopping, Eval, Train
+
+MODELS = Kinds({"transformer": Transformer})
+OPTIMIZERS = Kinds(
+    {"adamw": AdamW, "muon": Muon, "adafactor": Adafactor, "lion": Lion, "sgd": SGD}, ("create", "lr"), Role.FIXED
+)
+SCHEDULERS = Kinds({"cosine": Cosine, "linear": Linear, "sqrt": Sqrt, "constant": Constant})
+DATA = Kinds({"text": Text, "synthetic": Synthetic})
+OBJECTIVES = Kinds({"lm": NextToken})
+HOOKS = Kinds({"early_stopping": EarlyStopping, "ema": EMA})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Settings):
+    """All the settings of a run. A section may also be given as a dict."""
+
+    run_dir: Execution[PathText | None] = None
+    """The run's folder. By default runs/<config names>-<hash of the settings that define the result>."""
+    seed: Annotated[int, Bounds(at_least=0, below=2**32)] = 0
+    """Seeds the weights, the order of the data and dropout."""
+    debug: Execution[bool] = False
+    """Verbose logs, tracebacks for every error, and a stop at the first non-finite step."""
+    model: Annotated[Any, MODELS] = field(default_factory=Transformer)
+    """The network."""
+    optimizer: Annotated[Any, OPTIMIZERS, Role.TUNABLE] = field(default_factory=AdamW)
+    """How gradients become updates."""
+    scheduler: Annotated[Any, SCHEDULERS, Role.TUNABLE] = field(default_factory=Cosine)
+    """The learning rate over the run."""
+    data: Annotated[Any, DATA] = field(default_factory=Text)
+    """What is trained and evaluated on."""
+    objective: Annotated[Any, OBJECTIVES] = field(default_factory=NextToken)
+    """What is minimized."""
+    mesh: Execution[Mesh] = field(default_factory=Mesh)
+    train: Train = field(default_factory=Train)
+    eval: Execution[Eval] = field(default_factory=Eval)
+    checkpoint: Execution[Checkpoint] = field(default_factory=Checkpoint)
+    log: Execution[Logging] = field(default_factory=Logging)
+    hooks: Execution[dict[str, Annotated[Any, HOOKS]]] = field(default_factory=dict)
+    """Code that runs around each step, under names of your choice."""
+
+    def derived(self) -> dict[str, Any]:
+        known = getattr(self.data, "tokenizer", None) == "bytes" and hasattr(self.model, "vocab_size")
+        return {"model.vocab_size": BYTES_SIZE} if known else {}
+
+    def problems(self) -> Iterator[str]:
+        devices = self.mesh.known_batch_devices()
+        yield from self.train.batch_problems(devices, exact=-1 not in (self.mesh.data, self.mesh.fsdp))
+
+    def training_problems(self) -> Iterator[str]:
+        """Faults that matter to training alone: such a config can still be printed or evaluated."""
+        for key in ("dtype", "param_dtype"):
+            if getattr(self.model, key, None) == "float16":
+                yield f"model.{key} float16 is for inference: its gradients underflow. Use bfloat16."
+        if not isinstance(self.data, Text | Synthetic) or self.data.evaluates:
+            return
+        stoppers = [name for name, hook in self.hooks.items() if isinstance(hook, EarlyStopping)]
+        for key in ["checkpoint.keep_best"] * bool(self.checkpoint.keep_best) + [f"hooks.{one}" for one in stoppers]:
+            yield f"{key} needs evaluation data. Set data.eval_path or data.eval_fraction."

@@ -1,0 +1,114 @@
+"""The settings of the loop, of evaluation, of checkpoints and of the built-in hooks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from easylaunch.config.fields import Bounds, Execution, OneOf, Settings, Tunable
+from easylaunch.config.units import Count, Duration, Natural, NonNegative, PathText, Pattern, ShareBelowOne
+
+if TYPE_CHECKING:
+    from easylaunch.context import Context
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Settings):
+    """The length of the run and the size of its batches."""
+
+    steps: Tunable[Annotated[Count | None, OneOf("length")]] = None
+    """Updates in the run. The data repeats if it is shorter."""
+    epochs: Tunable[Annotated[Count | Annotated[float, Bounds(above=0)] | None, OneOf("length")]] = None
+    """Passes over the data, in place of steps. With neither, one."""
+    batch_size: Count = 8
+    """Rows in each update, over all devices."""
+    micro_batch_size: Execution[Count | Literal["auto"]] = "auto"
+    """Rows that a device computes at once; gradients add up over the rest. auto: all of its rows."""
+    freeze: tuple[Pattern, ...] = ()
+    """Patterns of the weights that stay as they are."""
+    fork_from: PathText | None = None
+    """RUN, RUN@STEP or RUN@best: the weights and optimizer state to start from."""
+    time_limit: Execution[Duration | None] = None
+    """Save and exit with status 75 this long after the command starts."""
+    deterministic: Execution[bool] = False
+    """Use only GPU operations whose results repeat bit for bit. CPUs and TPUs always do."""
+
+    def derived(self) -> dict[str, Any]:
+        return {"epochs": 1} if self.steps is None else {}
+
+    def batch_problems(self, devices: int, exact: bool = True) -> Iterator[str]:
+        """`devices` share the batch; if not `exact`, a multiple of them."""
+        rows, micro = self.batch_size // devices, self.micro_batch_size
+        if self.batch_size % devices:
+            sizes = " or ".join(str(count * devices) for count in (rows, rows + 1) if count)
+            yield f"train.batch_size {self.batch_size} does not divide over {devices} devices. Use {sizes}."
+        elif exact and isinstance(micro, int) and micro < rows and rows % micro:
+            sizes = ", ".join(str(size) for size in range(1, rows + 1) if rows % size == 0)
+            yield f"train.micro_batch_size {micro} does not divide a device's {rows} rows. Use one of {sizes}."
+
+    def micro_batches(self, devices: int) -> int:
+        rows = self.batch_size // devices
+        return max(rows // self.micro_batch_size, 1) if isinstance(self.micro_batch_size, int) else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eval(Settings):
+    """Evaluation on the held-out data. It always runs at the end."""
+
+    every: Count | None = None
+    """Steps between evaluations."""
+    max_batches: Count | None = None
+    """Evaluate only this many batches, the same ones each time. By default, all of the data."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(Settings):
+    """When checkpoints are saved, and which of them stay. The last step is always saved."""
+
+    every: Count | None = None
+    """Steps between checkpoints."""
+    interval: Duration | None = 900.0
+    """Time between checkpoints."""
+    keep: Count | None = 3
+    """How many of the newest stay. "none" keeps them all."""
+    keep_best: Natural = 0
+    """How many of those with the lowest eval/loss stay as well. An evaluation that good is saved."""
+    keep_every: Count | None = None
+    """Steps that are a multiple of this are saved, and stay as well."""
+    asynchronous: bool = True
+    """Go on training while a checkpoint is written."""
+    weights_only: bool = False
+    """Remove the optimizer state from every checkpoint but the newest."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlyStopping(Settings):
+    """Ends the run when an evaluation metric has stopped improving."""
+
+    metric: str = "eval/loss"
+    """The metric to watch."""
+    mode: Literal["min", "max"] = "min"
+    """Whether lower or higher is better."""
+    patience: Count = 3
+    """Evaluations in a row without an improvement that end the run."""
+    min_delta: NonNegative = 0.0
+    """A smaller gain than this is no improvement."""
+
+    def create(self, context: "Context") -> Any:
+        from easylaunch.training.hooks.early_stopping import Patience
+
+        if context.config.eval.every is None:
+            context.log.warning("Early stopping has nothing to watch before the end. Set eval.every.")
+        return Patience(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EMA(Settings):
+    """Keeps an exponential moving average of the weights, which evaluation then uses."""
+
+    decay: ShareBelowOne = 0.999
+    """How much each step's weights count, against the next step's."""
+
+    def create(self, context: "Context") -> Any:
+        from easylaunch.training.hooks.average import MovingAverage
+
+        return MovingAverage(self.decay)
