@@ -53,7 +53,9 @@ def attention(
     needs = {name for name, value in options.items() if value is not None}
     able = [name for name, candidate in BACKENDS.items() if needs <= candidate.features]
     if backend not in able:
-        fault = f"lacks {', '.join(sorted(needs - BACKENDS[backend].features))}" if backend in BACKENDS else "is unknown"
+        fault = (
+            f"lacks {', '.join(sorted(needs - BACKENDS[backend].features))}" if backend in BACKENDS else "is unknown"
+        )
         raise ValueError(f"attention back end {backend!r} {fault}. Use one of: {', '.join(able)}")
     segments = jnp.zeros(q.shape[:2], jnp.int32) if segments is None else jnp.asarray(segments, jnp.int32)
     scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale, causal, window, soft_cap)

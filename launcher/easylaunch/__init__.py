@@ -1,0 +1,50 @@
+"""Train models on JAX from one config. Importing this imports no JAX, and changes no setting."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from easylaunch.config.fields import Execution, Settings, Tunable, replace
+from easylaunch.context import Context
+from easylaunch.data.settings import Synthetic, Text
+from easylaunch.errors import ConfigError, DataError, Error, RunError, TrainingError, UsageError
+from easylaunch.loading import load_config
+from easylaunch.models.settings import RopeScaling, Transformer
+from easylaunch.objectives.settings import NextToken
+from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon, Optimizer
+from easylaunch.optim.schedulers import Constant, Cosine, Linear, Scheduler, Sqrt
+from easylaunch.parallel.settings import Mesh
+from easylaunch.reporting.settings import Logging, Wandb
+from easylaunch.schema import Config
+from easylaunch.training.settings import EMA, Checkpoint, EarlyStopping, Eval, Train
+
+if TYPE_CHECKING:
+    from easylaunch.data.rows import Data
+    from easylaunch.launch import Result, resume, train
+    from easylaunch.scoring import evaluate
+    from easylaunch.training.run import Run
+    from easylaunch.training.state import State
+
+# `--help` and a config error need none of these.
+_ON_DEMAND = {
+    "Data": "data.rows",
+    "Result": "launch",
+    "Run": "training.run",
+    "State": "training.state",
+    "evaluate": "scoring",
+    "resume": "launch",
+    "train": "launch",
+}
+
+__all__ = [
+    "EMA", "SGD", "Adafactor", "AdamW", "Checkpoint", "Config", "ConfigError", "Constant", "Context", "Cosine", "Data",
+    "DataError", "EarlyStopping", "Error", "Eval", "Execution", "Linear", "Lion", "Logging", "Mesh", "Muon",
+    "NextToken", "Optimizer", "Result", "RopeScaling", "Run", "RunError", "Scheduler", "Settings", "Sqrt", "State",
+    "Synthetic", "Text", "Train", "TrainingError", "Transformer", "Tunable", "UsageError", "Wandb", "evaluate",
+    "load_config", "replace", "resume", "train",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'easylaunch' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"easylaunch.{_ON_DEMAND[name]}"), name)

@@ -5,6 +5,10 @@ class Error(Exception):
     """Base of them all. The command prints the message, with no traceback, and exits with `exit_status`."""
 
     exit_status = 1
+    debug = False
+    """Whether the run's settings ask for a traceback."""
+    as_json = False
+    """Whether they ask for standard error to be JSON."""
 
 
 class UsageError(Error):

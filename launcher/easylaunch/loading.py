@@ -13,6 +13,7 @@ from easylaunch.config.merge import Resolved, merge
 from easylaunch.config.tree import with_value
 from easylaunch.config.values import Words
 from easylaunch.errors import ConfigError
+from easylaunch.runs.folder import CONFIG, RunFolder
 from easylaunch.schema import Config
 
 
@@ -36,6 +37,17 @@ def resolve(
         stems = "-".join(re.sub(r"[^\w.-]+", "_", Path(name).stem) for name in names)[:100] or "run"
         run_dir = os.path.abspath(os.path.join("runs", f"{stems}-{digest(resolved.config)}"))
         resolved.config = with_value(resolved.config, ("run_dir",), run_dir)
+    return resolved
+
+
+def resolve_run(
+    folder: RunFolder, names: Sequence[str] = (), flags: Sequence[tuple[str, Words]] = (), overrides: Any = None
+) -> Resolved[Config]:
+    """The run's saved config, with further layers over it."""
+    resolved = resolve([str(folder.path / CONFIG), *names], flags, overrides)
+    if ("run_dir",) in resolved.history and resolved.config.run_dir != str(folder.path):
+        resolved.notices.append(f"run_dir is ignored: the run is {folder}.")
+    resolved.config = with_value(resolved.config, ("run_dir",), str(folder.path))
     return resolved
 
 

@@ -32,7 +32,9 @@ def find(name: str, folder: str = "", asked_by: str = "--config") -> str:
     if os.path.isfile(os.path.join(path, "config.toml")):
         raise ConfigError(f"{asked_by}: {name} is a folder. Did you mean {os.path.join(name, 'config.toml')}?")
     beside = Path(path).parent
-    local = [os.path.join(os.path.dirname(name), file.name) for end in ("toml", "py") for file in beside.glob(f"*.{end}")]
+    local = [
+        os.path.join(os.path.dirname(name), file.name) for end in ("toml", "py") for file in beside.glob(f"*.{end}")
+    ]
     near = difflib.get_close_matches(name, [*local, *packaged()], 1)
     advice = f"Did you mean {near[0]}?" if near else "`easylaunch init` lists the packaged ones."
     raise ConfigError(f"{asked_by}: there is no config file {name}. {advice}")

@@ -60,7 +60,7 @@ def _default(value: Any, hint: Any) -> str:
     return "required" if value is dataclasses.MISSING else toml_value(plain(value, hint))
 
 
-def _placeholder(hint: Any) -> str:
+def placeholder(hint: Any) -> str:
     if options := choices(hint):
         return "{" + ",".join(map(str, options)) + "}"
     words = describe(hint).split(" or ")[0].removeprefix("a ")
@@ -88,7 +88,7 @@ def help_text(config: Any, width: int) -> str:
             elif (optional := section_class(hint)) is not None:
                 add(f"{flag}.{{{','.join(fields_of(optional))}}}", f"{class_doc(optional)} {default}")
             else:
-                add(f"{flag} {_placeholder(hint)}", f"{field_doc(setting.owner, setting.key[-1])} {default}".strip())
+                add(f"{flag} {placeholder(hint)}", f"{field_doc(setting.owner, setting.key[-1])} {default}".strip())
     for name, field in fields_of(type(config)).items():
         if (member := named_sections(field.hint)) and (kinds := marker(member, Kinds)):
             lines += ["", f"{name}:"]
@@ -135,7 +135,10 @@ def _kinds_markdown(kinds: Kinds, path: str, role: Role) -> str:
 
 def json_schema(cls: type) -> dict[str, Any]:
     schema = _object_schema(cls)
-    schema["properties"]["extends"] = {**_schema(str | list[str]), "description": "Lower layers, relative to this file."}
+    schema["properties"]["extends"] = {
+        **_schema(str | list[str]),
+        "description": "Lower layers, relative to this file.",
+    }
     return {"$schema": "http://json-schema.org/draft-07/schema#", **schema}
 
 

@@ -54,7 +54,7 @@ def cached_corpus(
     scratch = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with locked(folder.with_suffix(".lock"), lambda: log.info("Waiting for another process to tokenize this data.")):
+        with locked(folder.with_suffix(".lock"), lambda owner: log.info(f"Waiting for {owner} to tokenize this data.")):
             if corpus := _open(folder):
                 return corpus
             try:

@@ -75,7 +75,9 @@ def _integers(value: Any, name: str, where: str) -> np.ndarray:
 
 def _ids(value: Any, row: dict[str, Any], name: str, where: str) -> Iterator[Ids]:
     ids = _integers(value, name, where)
-    beside = {key: _integers(row[key], key, where) for key in ("labels", "attention_mask") if isinstance(row.get(key), list)}
+    beside = {
+        key: _integers(row[key], key, where) for key in ("labels", "attention_mask") if isinstance(row.get(key), list)
+    }
     for key, array in beside.items():
         if len(array) != len(ids):
             raise DataError(f"{where}: {len(array)} {key} for {len(ids)} ids. Give one for each id.")

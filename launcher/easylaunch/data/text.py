@@ -1,6 +1,7 @@
 """Builds the rows of text data from its settings."""
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +11,13 @@ from easylaunch.caches import cache_root
 from easylaunch.config.units import is_url
 from easylaunch.context import Context
 from easylaunch.data.cache import UNTRAINED, Corpus, cached_corpus
+from easylaunch.data.documents import Piece, documents
 from easylaunch.data.locations import expand, is_hub_dataset
 from easylaunch.data.rows import Data, TokenRows, held_out
 from easylaunch.data.settings import Text
 from easylaunch.data.sources import Source, find_sources
 from easylaunch.errors import ConfigError, DataError
+from easylaunch.reporting.log import Log
 
 
 class Part(NamedTuple):
@@ -95,13 +98,13 @@ def parts(settings: Text, context: Context) -> dict[str, Part]:
     if context.training or settings.eval_fraction:
         sources = _sources(settings, "data.path")
         corpus, _, end = found["train"] = _whole(settings, context, sources, "data.path")
-        documents = len(corpus.starts) - 1
-        if settings.eval_fraction and (documents == 1 or all(source.text for source in sources)):
+        count = len(corpus.starts) - 1
+        if settings.eval_fraction and (count == 1 or all(source.text for source in sources)):
             cut = end - held_out(end, settings.eval_fraction, "tokens")
             # The token before the cut is the first input, so that the one after it is evaluated.
             found = {"train": Part(corpus, 0, cut), "eval": Part(corpus, cut - 1, end)}
         elif settings.eval_fraction:
-            cut = int(corpus.starts[documents - held_out(documents, settings.eval_fraction, "rows")])
+            cut = int(corpus.starts[count - held_out(count, settings.eval_fraction, "rows")])
             found = {"train": Part(corpus, 0, cut), "eval": Part(corpus, cut, end)}
     if settings.eval_path is not None or settings.eval_split:
         key = "data.path" if settings.eval_split else "data.eval_path"
@@ -117,3 +120,19 @@ def text_data(settings: Text, context: Context) -> Data:
     rows = {name: part.rows(settings.seq_len, settings.packing) for name, part in found.items()}
     notes = {f"{name} tokens": part.end - part.begin for name, part in found.items()}
     return Data(rows.get("train"), rows.get("eval"), notes)
+
+
+def training_texts(settings: Text, log: Log) -> Iterator[str]:
+    """The text of data.path, in pieces. Missing files show at once, and not when the first piece is asked for."""
+    check_paths(settings, training=True)
+    sources = _sources(settings, "data.path")
+
+    def texts() -> Iterator[str]:
+        with log.task("Reading", sum(source.size for source in sources)) as advance:
+            for item in (item for source in sources for item in documents(source, settings.column_names or ["text"])):
+                if not isinstance(item, Piece):
+                    raise DataError(f"{item.where}: the row holds token ids. Set data.columns to a column of text.")
+                advance(len(item.text))
+                yield item.text
+
+    return texts()

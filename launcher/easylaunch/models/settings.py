@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from easylaunch.config.fields import Execution, Settings, replace
+from easylaunch.config.tree import derive
 from easylaunch.config.units import Count, Positive, ShareBelowOne
 
 if TYPE_CHECKING:
@@ -111,6 +112,8 @@ class Transformer(Settings):
             "dtype": "float32" if on_cpu else "bfloat16",
             "remat": "none" if on_cpu else "selective",
         }
-        chosen = {key: value if getattr(self, key) == "auto" else getattr(self, key) for key, value in automatic.items()}
+        chosen = {
+            key: value if getattr(self, key) == "auto" else getattr(self, key) for key, value in automatic.items()
+        }
         context.choices.update(chosen)
-        return CausalLM(replace(self, vocab_size=context.vocab_size, **chosen), context.rngs)
+        return CausalLM(derive(replace(self, vocab_size=context.vocab_size, **chosen)), context.rngs)

@@ -39,7 +39,9 @@ def _from_hidden(hidden: Array, head: Array, targets: Array, mask: Array, z_loss
         return jax.tree.map(lambda total: total[None], cross_entropy(hidden, head, targets, mask, z_loss=z_loss))
 
     rows = PartitionSpec(usable(ROWS, len(hidden)))
-    sums = per_shard(shard, (rows, PartitionSpec(), rows, rows), rows)(hidden, constrain(head, FEATURES, None), targets, mask)
+    sums = per_shard(shard, (rows, PartitionSpec(), rows, rows), rows)(
+        hidden, constrain(head, FEATURES, None), targets, mask
+    )
     return jax.tree.map(jnp.sum, sums)
 
 

@@ -1,0 +1,23 @@
+"""The table of commands."""
+
+from easylaunch.cli.completion import Completion
+from easylaunch.cli.config import ShowConfig
+from easylaunch.cli.data import Prepare, Preview, TrainTokenizer
+from easylaunch.cli.eval import Evaluate
+from easylaunch.cli.init import Init
+from easylaunch.cli.report import Report
+from easylaunch.cli.resume import Resume
+from easylaunch.cli.train import Train
+
+COMMANDS: dict[str, type] = {
+    "train": Train,
+    "resume": Resume,
+    "eval": Evaluate,
+    "config": ShowConfig,
+    "init": Init,
+    "data prepare": Prepare,
+    "data preview": Preview,
+    "data tokenizer": TrainTokenizer,
+    "report": Report,
+    "completion": Completion,
+}

@@ -1,0 +1,95 @@
+"""easylaunch data prepare, preview and tokenizer"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+from easylaunch.cli.arguments import Layers, Positional
+from easylaunch.config.fields import Bounds
+from easylaunch.config.units import Count
+from easylaunch.context import Context
+from easylaunch.data.settings import Text
+from easylaunch.errors import ConfigError
+from easylaunch.reporting.log import Log
+
+
+@contextlib.contextmanager
+def _context(layers: Layers) -> Iterator[Context]:
+    resolved = layers.resolve()
+    config = resolved.config
+    with Log(config.log.progress, config.debug) as log:
+        for notice in resolved.notices:
+            log.info(notice)
+        only_eval = isinstance(config.data, Text) and config.data.path is None and config.data.eval_path is not None
+        yield Context(config, log, training=not only_eval)
+
+
+def _text(context: Context) -> Text:
+    if not isinstance(context.config.data, Text):
+        raise ConfigError("This command works on files of text. Set data.type to text, and data.path.")
+    return context.config.data
+
+
+@dataclass
+class Prepare:
+    """Build the token cache, and print documents, tokens, lengths and packing efficiency."""
+
+    layers: Layers
+
+    def __call__(self) -> None:
+        with _context(self.layers) as context:
+            from easylaunch.data.statistics import describe
+            from easylaunch.data.text import parts
+
+            settings = _text(context)
+            for name, part in parts(settings, context).items():
+                print(name)
+                for label, value in describe(part, settings.seq_len, settings.packing).items():
+                    print(f"  {label:<20}{value}")
+
+
+@dataclass
+class Preview:
+    """Show the first rows as the model sees them, with the trained tokens marked."""
+
+    layers: Layers
+    rows: Count = 3
+    """How many rows to show."""
+    held_out: bool = False
+    """Show the evaluation rows instead."""
+
+    def __call__(self) -> None:
+        with _context(self.layers) as context:
+            from easylaunch.data.preview import preview
+            from easylaunch.data.rows import as_data
+
+            data = as_data(context.config.data.create(context))
+            held_out = self.held_out or data.train is None
+            if held_out and data.eval is None:
+                raise ConfigError("Nothing is held out. Set data.eval_path or data.eval_fraction.")
+            rows, seed = (data.eval, None) if held_out else (data.train, context.seed)
+            print(preview(rows, self.rows, seed, context.tokenizer, colour=sys.stdout.isatty()))
+
+
+@dataclass
+class TrainTokenizer:
+    """Train a byte-level BPE tokenizer on data.path, into a folder that data.tokenizer and transformers load."""
+
+    out: Positional[str]
+    """The folder to make."""
+    layers: Layers
+    vocab_size: Annotated[int, Bounds(at_least=259)] = 8192
+    """The number of ids, with the 256 bytes and three special tokens."""
+
+    def __call__(self) -> None:
+        with _context(self.layers) as context:
+            from easylaunch.data.bpe import train_tokenizer
+            from easylaunch.data.text import training_texts
+
+            size = train_tokenizer(training_texts(_text(context), context.log), self.vocab_size, self.out)
+            if size < self.vocab_size:
+                context.log.warning(f"The text has pairs for only {size} of the {self.vocab_size} ids.")
+            context.log.info(f"The tokenizer has {size} ids. Use it with --data.tokenizer and this folder:")
+        print(self.out)

@@ -1,0 +1,36 @@
+"""easylaunch init"""
+
+import difflib
+import sys
+from dataclasses import dataclass
+
+from easylaunch.cli.arguments import Positional
+from easylaunch.config.files import find_packaged, packaged
+from easylaunch.errors import UsageError
+
+
+@dataclass
+class Init:
+    """List the packaged configs and recipes, or copy one here."""
+
+    name: Positional[str | None] = None
+    """The one to copy."""
+
+    def __call__(self) -> None:
+        if self.name is None:
+            for path in packaged().values():
+                about = path.read_text("utf-8").split("\n")[0].strip('#" ')
+                print(f"{path.stem:<18}{'recipe' if path.suffix == '.py' else 'config':<8}{about}")
+            return
+        if (source := find_packaged(self.name)) is None:
+            near = "".join(f" Did you mean {one}?" for one in difflib.get_close_matches(self.name, packaged(), 1))
+            raise UsageError(f"nothing packaged is named {self.name!r}.{near} `easylaunch init` lists them.")
+        try:
+            with open(source.name, "xb") as file:
+                file.write(source.read_bytes())
+        except OSError as error:
+            raise UsageError(
+                f"{source.name} cannot be written: {error.strerror}. Move it, or work in another folder."
+            ) from None
+        print(source.name)
+        print(f"Edit it, then: easylaunch train --config {source.name}", file=sys.stderr)

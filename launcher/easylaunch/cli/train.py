@@ -1,0 +1,32 @@
+"""easylaunch train"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from easylaunch.cli.arguments import Layers
+
+if TYPE_CHECKING:
+    from easylaunch.launch import Result
+
+
+@dataclass
+class Train:
+    """Start a run, or resume it if its folder holds the same run. The folder is printed at the end."""
+
+    layers: Layers
+    overwrite: bool = False
+    """Replace the run that the folder holds."""
+
+    def __call__(self) -> int:
+        resolved = self.layers.resolve()
+        from easylaunch.launch import launch
+
+        return conclude(launch(resolved, overwrite=self.overwrite))
+
+
+def conclude(result: "Result") -> int:
+    from easylaunch.training.signals import CTRL_C
+
+    if result.run_dir.exists():
+        print(result.run_dir)
+    return 0 if result.status == "finished" else 130 if result.stopped_by == CTRL_C else 75

@@ -1,0 +1,54 @@
+"""Rows as text, for `data preview`."""
+
+import itertools
+import re
+
+import numpy as np
+
+from easylaunch.data.order import rows_at
+from easylaunch.data.rows import Rows
+from easylaunch.data.tokenizer import Tokenizer
+
+
+def preview(rows: Rows, count: int, seed: int | None, tokenizer: Tokenizer, colour: bool) -> str:
+    """The first rows of training with this `seed`; with none, the first in their own order."""
+    count = min(count, len(rows))
+    indices = np.arange(count) if seed is None else rows_at(0, count, len(rows), seed)
+    batch, marks = rows.take(indices), ("\x1b[32m", "\x1b[0m") if colour else ("⟦", "⟧")
+    lines = [f"{marks[0]}Trained tokens{marks[1]} are marked. Each segment attends to itself alone."]
+    for number, index in enumerate(indices):
+        row = {name: array[number] for name, array in batch.items()}
+        if {"inputs", "targets", "mask"} <= row.keys():
+            lines += ["", f"row {index}: {int(np.count_nonzero(row['mask']))} of {len(row['mask'])} tokens trained"]
+            lines += _segments(row, tokenizer, marks)
+        else:
+            lines += [
+                "",
+                f"row {index}",
+                *(f"  {name}: {np.array2string(array, threshold=20)}" for name, array in row.items()),
+            ]
+    return "\n".join(lines)
+
+
+def _segments(row: dict[str, np.ndarray], tokenizer: Tokenizer, marks: tuple[str, str]) -> list[str]:
+    ids, trained = np.append(row["inputs"][:1], row["targets"]), np.append(False, row["mask"] != 0)
+    segments = row.get("segments", np.zeros_like(row["inputs"]))
+    # The last target is no input, so it has no segment. It belongs to the last one if it is trained.
+    segments = np.append(segments, segments[-1]) if trained[-1] else segments
+    lines = []
+    for number, (_, group) in enumerate(itertools.groupby(range(len(segments)), segments.__getitem__), 1):
+        places = list(group)
+        if not ids[places].any() and not trained[places].any():
+            lines.append(f"  padding: {len(places)} tokens")
+            continue
+        text = ""
+        for is_trained, stretch in itertools.groupby(places, trained.__getitem__):
+            # Control characters in the data must not reach the terminal as such.
+            piece = re.sub(
+                r"[\x00-\x1f\x7f-\x9f]",
+                lambda found: repr(found[0])[1:-1],
+                tokenizer.decode(ids[list(stretch)].tolist()),
+            )
+            text += f"{marks[0]}{piece}{marks[1]}" if is_trained else piece
+        lines.append(f"  segment {number}: {text}")
+    return lines

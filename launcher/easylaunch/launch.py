@@ -1,0 +1,137 @@
+"""`train` and `resume`: everything that can be decided without JAX is decided here first."""
+
+import contextlib
+import importlib.util
+import os
+import shlex
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from easylaunch.config import modules
+from easylaunch.config.fields import replace
+from easylaunch.config.merge import Resolved
+from easylaunch.config.units import seconds
+from easylaunch.context import Context
+from easylaunch.errors import ConfigError, DataError, Error, UsageError
+from easylaunch.loading import resolve, resolve_run
+from easylaunch.reporting.log import Log
+from easylaunch.runs.folder import TOKENIZER, RunFolder
+from easylaunch.runs.metrics import latest, read_metrics
+from easylaunch.runs.visit import Visit
+from easylaunch.schema import Config
+from easylaunch.training.clock import Clock
+from easylaunch.training.signals import Interrupted, Signals
+
+if TYPE_CHECKING:
+    from easylaunch.training.state import State
+
+
+@dataclass(frozen=True)
+class Result:
+    run_dir: Path
+    status: str
+    """finished, or stopped: then the same call goes on."""
+    step: int
+    metrics: dict[str, Any]
+    """The last value of each key in metrics.jsonl."""
+    stopped_by: str | None = None
+    """SIGTERM, SIGUSR1, Ctrl-C or train.time_limit."""
+    _state: "Callable[[], State | None]" = field(default=lambda: None, repr=False)
+
+    @cached_property
+    def state(self) -> "State | None":
+        """None if the run was stopped before it had one. That of a run that was already finished is read on demand."""
+        return self._state()
+
+
+def train(config: Config | dict[str, Any] | str | os.PathLike[str], *, overwrite: bool = False) -> Result:
+    """Starts the run, or resumes it if its folder holds the same run. `config` may also be a dict, a file or a name."""
+    _refuse_while_loading()
+    if isinstance(config, Config) and config.run_dir:  # One from `load_config` knows the folder that its files name.
+        config = replace(config, run_dir=config.run_dir)
+    resolved = resolve([os.fspath(config)]) if isinstance(config, str | os.PathLike) else resolve(overrides=config)
+    return launch(resolved, overwrite=overwrite)
+
+
+def resume(run_dir: str | os.PathLike[str], **sections: Any) -> Result:
+    """Goes on from the run's saved config, with changes such as `train={"steps": 2000}`."""
+    _refuse_while_loading()
+    return launch(resolve_run(RunFolder.of_run(os.fspath(run_dir)), overrides=sections), resuming=True)
+
+
+def _refuse_while_loading() -> None:
+    if modules.loading.get():
+        raise UsageError(
+            'this file is being read for its config or classes. Put the call under `if __name__ == "__main__":`'
+        )
+
+
+def launch(resolved: Resolved[Config], *, overwrite: bool = False, resuming: bool = False) -> Result:
+    config, started, clock = resolved.config, time.monotonic(), Clock()
+    problems = list(config.training_problems())
+    if config.log.wandb and not importlib.util.find_spec("wandb"):
+        problems.append("log.wandb needs the wandb package. Run `pip install wandb`, or set log.wandb to none.")
+    if problems:
+        raise ConfigError(*problems)
+    assert config.run_dir is not None
+    folder, limit = RunFolder(config.run_dir), config.train.time_limit
+    signals = Signals(seconds(limit) if limit else None, started)
+    with signals, Log(config.log.progress, config.debug) as log, folder.claimed():
+        visit = Visit.open(folder, resolved, overwrite=overwrite, resuming=resuming)
+        if not visit.is_finished and hasattr(config.data, "check"):
+            config.data.check(training=True)
+        for notice in resolved.notices:
+            log.info(notice)
+        saved_tokenizer = folder.path / TOKENIZER if visit.previous and folder.has(TOKENIZER) else None
+        context = Context(config, log, saved_tokenizer=saved_tokenizer)
+        try:
+            return _finished(visit, context) if visit.is_finished else _train(visit, context, signals, clock)
+        except Interrupted:
+            log.info(f"Stopped by {signals.received} before training began.")
+            saved = visit.checkpoint()
+            return Result(folder.path, "stopped", saved.step if saved else 0, {}, signals.received)
+        except BaseException as error:
+            log.record(str(error) if isinstance(error, Error) else traceback.format_exc(), "ERROR")
+            visit.fail(error, bad_input=isinstance(error, UsageError))
+            raise
+
+
+def _finished(visit: Visit, context: Context) -> Result:
+    folder, saved = visit.folder, visit.checkpoint()
+    moved = any(change.key.startswith("data.") for change in visit.changes)
+    with contextlib.nullcontext() if moved else contextlib.suppress(DataError):  # Its data may be long gone.
+        visit.identify_data(context)
+    for change in visit.sources.changes((visit.previous or {}).get("sources", {}), going_on=False):
+        context.log.warning(change)
+    step, run = (visit.previous or {})["step"], shlex.quote(str(folder))
+    context.log.info(f"{folder} is finished, at step {step}. To train on: easylaunch resume {run} --train.steps N")
+
+    def state() -> "State | None":
+        from easylaunch.training.session import final_state
+
+        with context.log:
+            return final_state(context, saved) if saved else None
+
+    return Result(folder.path, "finished", step, latest(read_metrics(folder)), None, state)
+
+
+def _train(visit: Visit, context: Context, signals: Signals, clock: Clock) -> Result:
+    with signals.raising():
+        visit.identify_data(context)
+    if not visit.checkpoint():
+        visit.fork()
+    from easylaunch.training.session import train_in
+
+    run, metrics = train_in(visit, context, signals, clock)
+    status, state = "stopped" if run.interrupted else "finished", run.state
+    visit.end(status, step=run.step)
+    if run.interrupted:
+        context.log.info(f"Stopped by {run.interrupted} at step {run.step}. The same command goes on from there.")
+    else:
+        context.log.info(f"Finished at step {run.step}. The run is in {visit.folder}.")
+    return Result(visit.folder.path, status, run.step, metrics, run.interrupted, lambda: state)

@@ -1,0 +1,94 @@
+"""Optax transformations that know of stacked layers and of the step's rate."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+import optax
+
+from easylaunch.parallel.layout import Layout, Weights
+
+if TYPE_CHECKING:
+    from easylaunch.optim.optimizers import Optimizer
+
+_NOT_HIDDEN = re.compile(r"embed|(^|[._])head\.")
+
+
+class Stackwise(optax.GradientTransformation):
+    """Does to a stack of layers what it would do to each, so the stack need not be taken apart for it."""
+
+
+class Schedule:
+    """The rate as Optax asks for it.
+
+    An optimizer's own count falls behind the step after a skipped update, and starts ahead of it after a fork. So
+    the rate is computed on the host and handed to the step, and while that is traced, any count gets this rate.
+    """
+
+    def __init__(self, rate_after: Callable[[int], Any]) -> None:
+        self._rate_after = rate_after
+        self._pinned: Any = None
+        self.ignored = False
+        """Whether the optimizer has been traced and never asked."""
+
+    def __call__(self, count: Any) -> Any:
+        if self._pinned is None:
+            return float(self._rate_after(int(count)))
+        self.ignored = False
+        return self._pinned
+
+    @contextlib.contextmanager
+    def pinned(self, rate: Any) -> Iterator[None]:
+        self._pinned, self.ignored = rate, True
+        try:
+            yield
+        finally:
+            self._pinned = None
+
+
+def descend(
+    direction: optax.GradientTransformation, settings: "Optimizer", layout: Layout, schedule: Callable[[Any], Any]
+) -> optax.GradientTransformation:
+    """Steps against `direction` at the scheduled rate, with decoupled weight decay."""
+    stackwise = isinstance(direction, Stackwise)
+
+    def decay(name: str, weight: jax.Array) -> Any:
+        if not stackwise:
+            return settings.weight_decay * settings.decays_weight(name, weight.ndim)
+        decays = layout.where(name, lambda member: settings.decays_weight(member, layout.member_rank(name)))
+        return (settings.weight_decay * decays).astype(weight.dtype)
+
+    def update(gradients: Weights, state: Any, weights: Weights) -> tuple[Weights, Any]:
+        steps, state = direction.update(gradients, state, weights)
+        rate = schedule(0)
+        return {name: -rate * (steps[name] + decay(name, weight) * weight) for name, weight in weights.items()}, state
+
+    return (Stackwise if stackwise else optax.GradientTransformation)(direction.init, update)
+
+
+def muon(momentum: float, state_dtype: str, others: optax.GradientTransformation, layout: Layout) -> Stackwise:
+    def labels(weights: Weights) -> dict[str, str]:
+        hidden = {name for name in weights if layout.member_rank(name) == 2 and not _NOT_HIDDEN.search(name)}
+        return {name: "muon" if name in hidden else "others" for name in weights}
+
+    def matrices(weights: Weights) -> Any:
+        return jax.tree.map(
+            lambda weight: optax.contrib.MuonDimensionNumbers(weight.ndim - 1, weight.ndim - 2), weights
+        )
+
+    orthogonal = optax.contrib.scale_by_muon(beta=momentum, mu_dtype=state_dtype, weight_dimension_numbers=matrices)
+    # An orthogonal matrix's entries have a root mean square of 1/√(longer side), and AdamW's updates about 0.2.
+    like_adam = optax.stateless_with_tree_map(lambda update, _: update * 0.2 * max(update.shape[-2:]) ** 0.5)
+    return Stackwise(*optax.partition({"muon": optax.chain(orthogonal, like_adam), "others": others}, labels))
+
+
+def layer_by_layer(optimizer: optax.GradientTransformation, layout: Layout) -> optax.GradientTransformation:
+    """Shows any optimizer each layer's own matrix, under that layer's name."""
+
+    def update(gradients: Weights, state: Any, weights: Weights) -> tuple[Weights, Any]:
+        updates, state = optimizer.update(layout.unstack(gradients), state, layout.unstack(weights))
+        return layout.restack(updates, weights), state
+
+    return optax.GradientTransformation(lambda weights: optimizer.init(layout.unstack(weights)), update)

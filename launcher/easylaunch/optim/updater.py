@@ -1,0 +1,73 @@
+"""From a gradient to new weights: freezing, clipping, the optimizer, and skipping what is not finite."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from easylaunch.errors import ConfigError
+from easylaunch.optim.transforms import Schedule, Stackwise, layer_by_layer
+from easylaunch.parallel.layout import Layout, Weights, shardings
+
+
+def _float32(weights: Weights) -> Weights:
+    return {name: weight.astype(jnp.float32) for name, weight in weights.items()}
+
+
+class Updater:
+    def __init__(
+        self, optimizer: Any, schedule: Schedule, layout: Layout, freeze: Sequence[str], clip_norm: float | None
+    ) -> None:
+        if not hasattr(optimizer, "init") or not hasattr(optimizer, "update"):
+            raise ConfigError(f"The optimizer's create gave a {type(optimizer).__name__}. Return an Optax optimizer.")
+        layout.check_patterns("train.freeze", freeze)
+        self.optimizer = optimizer if isinstance(optimizer, Stackwise) else layer_by_layer(optimizer, layout)
+        self.schedule, self.layout, self.clip_norm = schedule, layout, clip_norm
+        trains = {
+            name: layout.where(name, lambda member: not any(re.search(pattern, member) for pattern in freeze))
+            for name in layout.parameters
+        }
+        self.trainable = {name: layout.shapes[name] for name, layers in trains.items() if layers.any()}
+        if not self.trainable:
+            raise ConfigError("No weight is left to train. Narrow train.freeze, or give the model an nnx.Param.")
+        self.size = sum(round(shape.size * trains[name].mean()) for name, shape in self.trainable.items())
+        self._partly_frozen = {name: trains[name] for name in self.trainable if not trains[name].all()}
+        with jax.set_mesh(layout.mesh):
+            self.shapes = layout.placed(jax.eval_shape(self._init, self.trainable))
+            """Of the optimizer's state."""
+
+    def _init(self, weights: Weights) -> Any:
+        with self.schedule.pinned(jnp.float32(0)):
+            return self.optimizer.init(_float32(weights))
+
+    def initialize(self, weights: Weights) -> Any:
+        with jax.set_mesh(self.layout.mesh):
+            return jax.jit(self._init, out_shardings=shardings(self.shapes))(weights)
+
+    def unfrozen(self, changes: Weights) -> Weights:
+        """With zeros for the frozen layers of a stack whose other layers train."""
+        return changes | {name: jnp.where(trains, changes[name], 0) for name, trains in self._partly_frozen.items()}
+
+    def __call__(
+        self, weights: Weights, state: Any, gradients: Weights, rate: Array, finite: Array
+    ) -> tuple[Weights, Any, Array, Array]:
+        """The new weights and state, the gradient's norm, and whether the update was applied."""
+        gradients, wide = self.unfrozen(_float32(gradients)), _float32(weights)
+        norm = optax.tree.norm(gradients)
+        finite &= jnp.isfinite(norm)
+        if self.clip_norm is not None:
+            gradients = optax.tree.scale(self.clip_norm / jnp.maximum(norm, self.clip_norm), gradients)
+        with self.schedule.pinned(rate):
+            updates, new_state = self.optimizer.update(gradients, state, wide)
+        # Ours turn finite gradients into finite updates. Not waiting to see lets XLA update the state in place.
+        if not isinstance(self.optimizer, Stackwise):
+            finite &= jnp.isfinite(optax.tree.norm(updates))
+        new = optax.apply_updates(wide, self.unfrozen(updates)), new_state
+        weights, state = jax.tree.map(
+            lambda new, old: jnp.where(finite, new, old).astype(old.dtype), new, (weights, state)
+        )
+        return weights, state, norm, finite

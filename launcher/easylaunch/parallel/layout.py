@@ -1,0 +1,157 @@
+"""A model as a flat table of named weights, each with its shape and its place on the mesh.
+
+Layers that repeat are stored stacked, as `model.layers.mlp.up_proj.weight` with the layers as a first axis. Patterns,
+partition rules and optimizers see its members instead: `model.layers.0.mlp.up_proj.weight`, and so on.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from easylaunch.errors import ConfigError
+from easylaunch.models.layers import Stacked
+from easylaunch.parallel.rules import partition
+
+Weights = dict[str, Array]
+
+
+def _flat(model: Any) -> tuple[Any, dict[tuple[Any, ...], Any]]:
+    if not isinstance(model, nnx.Module):
+        raise ConfigError(f"The model's create gave a {type(model).__name__}. Return a flax.nnx.Module.")
+    graph, state = nnx.split(model)
+    return graph, dict(nnx.to_flat_state(state))
+
+
+def _name(path: Iterable[Any]) -> str:
+    return ".".join(map(str, path))
+
+
+class Layout:
+    """Made from `build`, which is traced and never run: no weight exists until `initialize`."""
+
+    def __init__(self, build: Callable[[Array], Any], mesh: Mesh, rules: Mapping[str, Any]) -> None:
+        self._build, self.mesh = build, mesh
+        self.notices: list[str] = []
+        with jax.set_mesh(mesh):
+            jax.eval_shape(self._survey, np.uint32(0))
+        self.check_patterns("mesh.rules", rules)
+        self.shapes: dict[str, jax.ShapeDtypeStruct] = {}
+        """By stored name, with shardings."""
+        for name, shape in self._shapes.items():
+            stacked, members = self.is_stacked(name), self.members(name)
+            spec = partition(members, shape.shape[stacked:], [*rules.items(), *self._rules.items()], mesh, self.notices)
+            sharding = NamedSharding(mesh, PartitionSpec(*[None] * stacked, *spec))
+            self.shapes[name] = jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding)
+
+    def _survey(self, seed: Array) -> None:
+        model = self._build(seed)
+        self._graph, flat = _flat(model)
+        self._rules = dict(getattr(model, "partition_rules", {}))
+        self._stacks = [_name(path) for path, node in nnx.iter_graph(model) if isinstance(node, Stacked)]
+        self._nodes = {path: jax.tree.structure(node) for path, node in flat.items()}
+        shapes = {path: jax.tree.leaves(node)[0] for path, node in flat.items()}
+        shapes = {path: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for path, leaf in shapes.items()}
+        self._random = {path: shapes.pop(path) for path, node in flat.items() if isinstance(node, nnx.RngState)}
+        self._shapes = {_name(path): shape for path, shape in shapes.items()}
+        self.parameters = [_name(path) for path, node in flat.items() if isinstance(node, nnx.Param)]
+        """The names of the weights that can be trained."""
+        if statistics := [_name(path) for path, node in flat.items() if isinstance(node, nnx.BatchStat)]:
+            raise ConfigError(
+                f"The model's {statistics[0]} depends on how a batch is split. Use LayerNorm or GroupNorm."
+            )
+
+    @property
+    def size(self) -> int:
+        return sum(self.shapes[name].size for name in self.parameters)
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    def is_stacked(self, name: str) -> bool:
+        return any(name.startswith(f"{stack}.") for stack in self._stacks)
+
+    def members(self, name: str) -> list[str]:
+        for stack in self._stacks:
+            if name.startswith(f"{stack}."):
+                return [f"{stack}.{layer}{name[len(stack) :]}" for layer in range(self._shapes[name].shape[0])]
+        return [name]
+
+    def member_rank(self, name: str) -> int:
+        return len(self.shapes[name].shape) - self.is_stacked(name)
+
+    def where(self, name: str, test: Callable[[str], bool]) -> np.ndarray:
+        """`test` of each member, shaped to broadcast against the stored weight."""
+        return np.array([test(member) for member in self.members(name)]).reshape(
+            [-1] * self.is_stacked(name) + [1] * self.member_rank(name)
+        )
+
+    def check_patterns(self, key: str, patterns: Iterable[str]) -> None:
+        names = [member for name in self._shapes for member in self.members(name)]
+        examples = ", ".join(self.members(name)[0] for name in list(self._shapes)[:16])
+        if idle := [pattern for pattern in patterns if not any(re.search(pattern, name) for name in names)]:
+            raise ConfigError(
+                *(f"{key}: {pattern!r} matches no weight. Weights are named {examples}." for pattern in idle)
+            )
+
+    def unstack(self, weights: Weights) -> Weights:
+        return {
+            member: weight[layer] if self.is_stacked(name) else weight
+            for name, weight in weights.items()
+            for layer, member in enumerate(self.members(name))
+        }
+
+    def restack(self, members: Weights, names: Iterable[str]) -> Weights:
+        return {
+            name: jnp.stack([members[one] for one in self.members(name)]) if self.is_stacked(name) else members[name]
+            for name in names
+        }
+
+    def placed(self, tree: Any) -> Any:
+        """The shapes of `tree` with shardings: a leaf with a weight's name and shape lies as that does."""
+        known = {(name, shape.shape): shape.sharding for name, shape in self.shapes.items()}
+        for name in filter(self.is_stacked, self.shapes):
+            sharding = NamedSharding(self.mesh, PartitionSpec(*self.shapes[name].sharding.spec[1:]))
+            known |= {(member, self.shapes[name].shape[1:]): sharding for member in self.members(name)}
+
+        def place(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
+            found = (known.get((getattr(part, "key", None), tuple(leaf.shape))) for part in reversed(path))
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=next(filter(None, found), self.replicated))
+
+        return jax.tree.map_with_path(place, tree)
+
+    def initialize(self, seed: int) -> Weights:
+        """Each device computes its own shards, and gets the values that any other mesh would."""
+
+        def weights(seed: Array) -> Weights:
+            flat = _flat(self._build(seed))[1]
+            return {_name(path): jax.tree.leaves(node)[0] for path, node in flat.items() if path not in self._random}
+
+        with jax.set_mesh(self.mesh):
+            return jax.jit(weights, out_shardings=shardings(self.shapes))(np.uint32(seed))
+
+    def model(self, weights: Weights, key: Array | None = None) -> Any:
+        """The module with these weights. `key` puts it in training mode, and seeds any `nnx.Rngs` that it keeps."""
+        leaves = {path: weights[_name(path)] for path in self._nodes if path not in self._random}
+        for number, (path, shape) in enumerate(self._random.items()):
+            if jnp.issubdtype(shape.dtype, jax.dtypes.prng_key):
+                own = jax.random.fold_in(jax.random.key(0) if key is None else key, 2**31 + number)
+                leaves[path] = jax.random.split(own, math.prod(shape.shape)).reshape(shape.shape)
+            else:
+                leaves[path] = jnp.zeros(shape.shape, shape.dtype)
+        state = nnx.from_flat_state({path: node.unflatten([leaves[path]]) for path, node in self._nodes.items()})
+        model = nnx.merge(self._graph, state)
+        model.eval() if key is None else model.train()
+        return model
+
+
+def shardings(shapes: Any) -> Any:
+    return jax.tree.map(lambda shape: shape.sharding, shapes)

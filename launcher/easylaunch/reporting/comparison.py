@@ -1,0 +1,82 @@
+"""Reads runs for `report`, and sets them side by side. None of their code is run."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from easylaunch.config.render import toml_value
+from easylaunch.reporting import figures
+from easylaunch.runs.folder import RunFolder
+from easylaunch.runs.metrics import Line, read_metrics
+
+
+@dataclass(frozen=True)
+class RunView:
+    name: str
+    record: dict[str, Any]
+    settings: dict[str, Any]
+    """By dotted key."""
+    lines: list[Line]
+
+    def curve(self, key: str) -> tuple[list[int], list[float]]:
+        points = [line for line in self.lines if isinstance(line.get(key), int | float)]
+        return [line["step"] for line in points], [line[key] for line in points]
+
+
+def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+
+
+def load_runs(locations: Sequence[str]) -> list[RunView]:
+    """Each run is named by as much of its path as tells it from the others."""
+    folders = list({folder.path: folder for folder in map(RunFolder.of_run, locations)}.values())
+    shared = os.path.commonpath([folder.path.parent for folder in folders])
+    return [
+        RunView(
+            os.path.relpath(folder.path, shared),
+            folder.record() or {},
+            dict(_flat(folder.saved_config())),
+            read_metrics(folder),
+        )
+        for folder in folders
+    ]
+
+
+def _results(run: RunView) -> dict[str, str]:
+    def figure(key: str, pick: Any, show: Any) -> str:
+        values = run.curve(key)[1]
+        return show(pick(values)) if values else "-"
+
+    def last(values: list[float]) -> float:
+        return values[-1]
+
+    step = max(run.record.get("step", 0), *(line["step"] for line in run.lines[-1:]), 0)
+    return {
+        "status": run.record.get("status", "-"),
+        "step": f"{step}/{run.record.get('total_steps', '?')}",
+        "parameters": figures.count(run.record.get("parameters", 0)),
+        "train/tokens": figure("train/tokens", last, figures.count),
+        "train/loss": figure("train/loss", last, "{:.4f}".format),
+        "eval/loss": figure("eval/loss", last, "{:.4f}".format),
+        "best eval/loss": figure("eval/loss", min, "{:.4f}".format),
+        "median tokens/s": figure("perf/tokens_per_s", lambda values: sorted(values)[len(values) // 2], figures.count),
+    }
+
+
+def table(runs: list[RunView]) -> list[list[str]]:
+    """A column for each run. The rows are the settings that differ, and then the results."""
+    rows = [["run", *(run.name for run in runs)]]
+    for key in dict.fromkeys(key for run in runs for key in run.settings):
+        values = [run.settings.get(key, "-") for run in runs]
+        if any(value != values[0] for value in values):
+            rows.append([key, *(value if isinstance(value, str) else toml_value(value) for value in values)])
+    results = [_results(run) for run in runs]
+    return rows + [[key, *(result[key] for result in results)] for key in results[0]]
+
+
+def table_text(rows: list[list[str]]) -> str:
+    rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

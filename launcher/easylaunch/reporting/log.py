@@ -1,0 +1,159 @@
+"""Messages for the user: to standard error, and to train.log once there is a run folder."""
+
+import contextlib
+import json
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Self
+
+from easylaunch.errors import Error
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_QUIET_SECONDS = 10
+
+
+def _private_logger() -> Any:
+    # loguru's public logger is one for the whole process, and its sinks are the user's.
+    from loguru._logger import Core, Logger
+
+    return Logger(Core(), None, 0, False, False, False, False, True, [], {})
+
+
+class Log:
+    """`progress` is the setting `log.progress`. While it is open, the libraries' warnings come through it too."""
+
+    def __init__(self, progress: str = "auto", debug: bool = False) -> None:
+        self.mode = ("bar" if sys.stderr.isatty() else "plain") if progress == "auto" else progress
+        self._debug = debug
+        self._file: IO[str] | None = None
+        self._unwritten: list[str] = []
+        self._libraries = _Forward(self)
+        self._logger = _private_logger()
+        level = "DEBUG" if debug else "INFO"
+        self._logger.add(self._show, level=level, filter=lambda record: "file_only" not in record["extra"])
+        self._logger.add(self._store, level=level, format="{time:YYYY-MM-DD HH:mm:ss} {level: <7} {message}")
+
+    def __enter__(self) -> Self:
+        # Without a handler at the root, Orbax's logging would install one for good.
+        logging.root.addHandler(self._libraries)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Error):
+            error.debug, error.as_json = self._debug, self.mode == "json"
+        logging.root.removeHandler(self._libraries)
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+        self._file = None
+
+    def debug(self, message: str) -> None:
+        self._logger.debug(message)
+
+    def info(self, message: str) -> None:
+        self._logger.info(message)
+
+    def warning(self, message: str) -> None:
+        self._logger.warning(message)
+
+    def record(self, message: str, level: str = "INFO") -> None:
+        """To train.log alone."""
+        self._logger.bind(file_only=True).log(level, message)
+
+    def also_to(self, path: Path) -> None:
+        """Appends to `path` what has been logged so far, and all that follows."""
+        self._file = path.open("a", encoding="utf-8", errors="backslashreplace")
+        self._store("")
+
+    def write(self, line: str, style: str | None = None) -> None:
+        """To standard error alone. A reader that has gone away does not end the run."""
+        with contextlib.suppress(OSError):
+            if self.mode == "bar":
+                self.bars.console.print(line, style=style, markup=False, emoji=False, highlight=False, soft_wrap=True)
+            else:
+                print(line, file=sys.stderr, flush=True)
+
+    def _show(self, message: Any) -> None:
+        level, text = message.record["level"].name.lower(), message.record["message"]
+        if self.mode == "json":
+            self.write(json.dumps({"time": message.record["time"].isoformat(), "level": level, "message": text}))
+        else:
+            self.write(
+                text if level == "info" else f"{level}: {text}", {"warning": "yellow", "debug": "dim"}.get(level)
+            )
+
+    def _store(self, message: str) -> None:
+        self._unwritten.append(message)
+        if file := self._file:
+            try:
+                file.write("".join(self._unwritten))
+                file.flush()
+                self._unwritten.clear()
+            except OSError as error:
+                self._file = None
+                self.write(f"warning: {file.name} cannot be written ({error.strerror}). Training goes on without it.")
+
+    @cached_property
+    def bars(self) -> "Progress":
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+        from rich.table import Column
+
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(20),
+            TextColumn("{task.fields[note]}", markup=False, table_column=Column(no_wrap=False)),
+        )
+        console = Console(stderr=True, force_terminal=True)
+        return Progress(
+            *columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=sys.stdout.isatty()
+        )
+
+    @contextlib.contextmanager
+    def bar(self, name: str, total: float) -> Iterator[Callable[[float, str], None]]:
+        """Gives a function that takes the amount done and a note. Only the mode `bar` shows anything."""
+        if self.mode != "bar":
+            yield lambda done, note: None
+            return
+        task = self.bars.add_task(name, total=total, note="")
+        self.bars.start()
+        try:
+            yield lambda done, note: self.bars.update(task, completed=done, note=note)
+        finally:
+            self.bars.remove_task(task)
+            if not self.bars.tasks:
+                self.bars.stop()
+
+    @contextlib.contextmanager
+    def task(self, name: str, total: float) -> Iterator[Callable[[float], None]]:
+        """Shows the progress of a long job, as a bar or now and then a line. Gives a function that advances it."""
+        done, said = 0.0, time.monotonic()
+
+        def advance(amount: float) -> None:
+            nonlocal done, said
+            done += amount
+            share = f"{min(done / max(total, 1), 1):.0%}"
+            show(done, share)
+            if self.mode in ("plain", "json") and time.monotonic() - said > _QUIET_SECONDS:
+                said = time.monotonic()
+                self.info(f"{name}: {share}")
+
+        with self.bar(name, total) as show:
+            yield advance
+
+
+class _Forward(logging.Handler):
+    def __init__(self, log: Log) -> None:
+        super().__init__(logging.WARNING)
+        self.log = log
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Orbax's own failures reach the user as errors. A program with handlers of its own has shown the rest.
+        quiet = record.name in ("absl", "asyncio") or len(logging.root.handlers) > 1
+        (self.log.debug if quiet else self.log.warning)(f"{record.name}: {record.getMessage()}")

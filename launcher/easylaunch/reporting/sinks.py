@@ -1,0 +1,51 @@
+"""Where metrics go. No sink can stop a run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from easylaunch.reporting.log import Log
+from easylaunch.runs.metrics import Line
+
+
+class Sinks:
+    """A sink has some of `advance(step)`, `write(line)`, `flush()` and `close(status)`."""
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.latest: Line = {}
+        self._sinks: dict[str, Any] = {}
+        self._warned: set[str] = set()
+
+    def add(self, name: str, make: Callable[[], Any]) -> None:
+        try:
+            self._sinks[name] = make()
+        except Exception as error:
+            self._warn(name, error)
+
+    def advance(self, step: int) -> None:
+        self._call("advance", step)
+
+    def write(self, line: Line) -> None:
+        self.latest |= line
+        self._call("write", line)
+
+    def flush(self) -> None:
+        self._call("flush")
+
+    def close(self, status: str) -> None:
+        self._call("close", status)
+        self._sinks.clear()
+
+    def _call(self, method: str, *arguments: Any) -> None:
+        # A sink that has failed is still offered what follows, because a disk or a network may recover.
+        for name, sink in self._sinks.items():
+            try:
+                if hasattr(sink, method):
+                    getattr(sink, method)(*arguments)
+            except Exception as error:
+                self._warn(name, error)
+
+    def _warn(self, name: str, error: Exception) -> None:
+        if name not in self._warned:
+            self._warned.add(name)
+            self.log.warning(f"{name} has failed ({type(error).__name__}: {error}). Training goes on.")

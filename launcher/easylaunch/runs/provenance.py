@@ -1,0 +1,32 @@
+"""What a run was made with, for run.json."""
+
+import contextlib
+import importlib.metadata
+import platform
+import subprocess
+from typing import Any
+
+_LIBRARIES = ("easylaunch", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers", "transformers")
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def git_state() -> dict[str, Any]:
+    """Of the working directory."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", *arguments]
+        return (
+            subprocess.run(command, capture_output=True, check=True, timeout=5).stdout.decode(errors="replace").strip()
+        )
+
+    try:
+        return {"git_commit": git("rev-parse", "HEAD"), "git_dirty": bool(git("status", "--porcelain", "-uno"))}
+    except (OSError, subprocess.SubprocessError):
+        return {"git_commit": None, "git_dirty": None}

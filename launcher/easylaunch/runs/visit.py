@@ -1,0 +1,108 @@
+"""One process's stay in a run folder: what it finds there, and what it writes once all the checks have passed."""
+
+import contextlib
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from easylaunch.config.identity import Change
+from easylaunch.config.merge import Resolved
+from easylaunch.config.render import to_toml
+from easylaunch.context import Context
+from easylaunch.errors import RunError
+from easylaunch.runs import checkpoints, provenance
+from easylaunch.runs.continuity import allowed_changes, check_content, previous_record
+from easylaunch.runs.folder import CONFIG, INPUTS, LOG, OUTPUTS, RECORD, TOKENIZER, RunFolder
+from easylaunch.runs.sources import Sources
+from easylaunch.schema import Config
+
+
+@dataclass
+class Visit:
+    folder: RunFolder
+    resolved: Resolved[Config]
+    previous: dict[str, Any] | None
+    """The record of the run that goes on. None for a new one."""
+    changes: list[Change]
+    sources: Sources
+    content: dict[str, str] = field(default_factory=dict)
+    begun: bool = False
+
+    @classmethod
+    def open(cls, folder: RunFolder, resolved: Resolved[Config], *, overwrite: bool, resuming: bool) -> "Visit":
+        previous = previous_record(folder, overwrite)
+        changes = allowed_changes(folder, resolved.config, resuming) if previous else []
+        return cls(folder, resolved, previous, changes, Sources(resolved, folder))
+
+    @property
+    def is_finished(self) -> bool:
+        reopened = any(change.key in ("train.steps", "train.epochs") for change in self.changes)
+        return bool(self.previous and self.previous.get("status") == "finished" and not reopened)
+
+    def checkpoint(self) -> checkpoints.Saved | None:
+        return checkpoints.newest(self.folder) if self.previous else None
+
+    def fork(self) -> checkpoints.Saved | None:
+        """The checkpoint that the run starts from. A second start takes the same one, though its run has moved on."""
+        reference = (self.previous or {}).get("forked_from") or self.resolved.config.train.fork_from
+        fork = checkpoints.find_checkpoint(reference) if reference else None
+        if fork and fork.folder.path.resolve() == self.folder.path.resolve():
+            raise RunError(f"train.fork_from names the run's own folder, {self.folder}. Give another --run-dir.")
+        return fork
+
+    def identify_data(self, context: Context) -> None:
+        identify = getattr(context.config.data, "identify", None)
+        self.content = identify(context) if identify else {}
+        check_content(self.folder, (self.previous or {}).get("content", {}), self.content)
+
+    def config_text(self) -> str:
+        return to_toml(self.resolved, without=("run_dir",), file_name=self.sources.name)
+
+    def begin(self, context: Context, step: int, **facts: Any) -> None:
+        """config.toml is written last: a folder without it has not started."""
+        folder, previous = self.folder, self.previous or {}
+        try:
+            if not self.previous:
+                self.clear()
+            self.begun = True
+            folder.update(
+                status="running",
+                step=step,
+                error=None,
+                id=previous.get("id") or secrets.token_hex(6),
+                content=self.content,
+                choices=context.choices,
+                versions=provenance.versions(),
+                **provenance.git_state(),
+                **facts,
+            )
+            folder.update(sources=self.sources.save(previous.get("sources", {}), step))
+            if not self.previous:
+                context.tokenizer.save(folder.path / TOKENIZER)
+            folder.write(CONFIG, self.config_text().encode(errors="surrogateescape"))
+            checkpoints.remove_unfinished(folder)
+            context.log.also_to(folder.path / LOG)
+        except OSError as error:
+            raise RunError(
+                f"run_dir {folder} cannot be written: {error.strerror}. Make room, or give another."
+            ) from None
+
+    def clear(self) -> None:
+        """Checkpoints go first, so that a kill part-way leaves nothing that would resume."""
+        if self.folder.has(RECORD):
+            self.folder.update(status="failed")
+        for name in (*OUTPUTS, *INPUTS, RECORD):
+            self.folder.remove(name)
+
+    def end(self, status: str, **facts: Any) -> None:
+        self.folder.update(status=status, **facts)
+
+    def fail(self, error: BaseException, bad_input: bool) -> None:
+        if not self.begun:
+            return
+        with contextlib.suppress(OSError):  # The error at hand says more than a full disk would.
+            if bad_input and not self.previous and not checkpoints.saved_steps(self.folder):
+                self.clear()
+            else:
+                status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+                self.end(status, error=f"{type(error).__name__}: {error}")

@@ -1,0 +1,60 @@
+"""`eval`: the metrics of a run's weights, or of a config's starting weights."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from easylaunch.config.merge import Resolved
+from easylaunch.config.values import Words
+from easylaunch.context import Context
+from easylaunch.errors import ConfigError
+from easylaunch.loading import resolve, resolve_run
+from easylaunch.reporting.log import Log
+from easylaunch.runs.checkpoints import Saved, find_checkpoint
+from easylaunch.runs.folder import TOKENIZER
+from easylaunch.schema import Config
+
+
+def evaluate(
+    run: str | os.PathLike[str] | None = None, config: Config | dict[str, Any] | None = None
+) -> dict[str, float]:
+    """`run` is RUN, RUN@STEP or RUN@best, and `config` goes over its saved one. With no run: the starting weights."""
+    return score(run and os.fspath(run), overrides=config)
+
+
+def score(
+    run: str | None, names: Sequence[str] = (), flags: Sequence[tuple[str, Words]] = (), overrides: Any = None
+) -> dict[str, float]:
+    saved = find_checkpoint(run) if run else None
+    resolved = resolve_run(saved.folder, names, flags, overrides) if saved else resolve(names, flags, overrides)
+    config = resolved.config
+    if hasattr(config.data, "check"):
+        config.data.check(training=False)
+    if not saved and config.train.fork_from:
+        return _score(resolved, find_checkpoint(config.train.fork_from), own=False)
+    return _score(resolved, saved, own=saved is not None)
+
+
+def _score(resolved: Resolved[Config], saved: Saved | None, own: bool) -> dict[str, float]:
+    """`own`: the checkpoint is that of the config's run, so its tokenizer and its hooks' weights count."""
+    from easylaunch.training import assembly
+    from easylaunch.training.clock import Clock
+    from easylaunch.training.restoring import restore_hooks, restore_weights
+    from easylaunch.training.state import State
+
+    config = resolved.config
+    with Log(config.log.progress, config.debug) as log, assembly.on_devices():
+        for notice in resolved.notices:
+            log.info(notice)
+        context = Context(config, log, training=False)
+        if saved and own and saved.folder.has(TOKENIZER) and len(resolved.history.get(("data", "tokenizer"), ())) == 1:
+            context.saved_tokenizer = saved.folder.path / TOKENIZER
+        assembly.check_batch(context)
+        if (rows := assembly.create_data(context).eval) is None:
+            raise ConfigError("There is nothing to evaluate. Set data.eval_path or data.eval_fraction.")
+        layout = assembly.create_layout(context)
+        compiler = assembly.create_compiler(context, Clock())
+        evaluator = assembly.create_evaluator(context, compiler, config.objective.create(context), rows)
+        weights = restore_weights(saved, layout) if saved else layout.initialize(config.seed)
+        hooks = restore_hooks(saved, layout, config.hooks) if saved and own else {}
+        return evaluator(State(weights, {}, None, hooks=hooks).eval_weights, log) or {}

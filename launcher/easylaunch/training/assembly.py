@@ -1,0 +1,152 @@
+"""Builds a run's parts from its config, in the order that `Context` promises."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from flax import nnx
+
+from easylaunch.config.identity import changes
+from easylaunch.context import Context
+from easylaunch.data.batches import Loader
+from easylaunch.data.rows import Data, as_data
+from easylaunch.errors import ConfigError, TrainingError
+from easylaunch.optim.transforms import Schedule
+from easylaunch.optim.updater import Updater
+from easylaunch.parallel.layout import Layout
+from easylaunch.parallel.pieces import batch_devices
+from easylaunch.runs.checkpoints import Saved
+from easylaunch.training.clock import Clock
+from easylaunch.training.compiling import Compiler, Program, persistent_cache
+from easylaunch.training.evaluation import Evaluator
+from easylaunch.training.restoring import restore_optimizer, restore_weights, separated
+from easylaunch.training.run import check_hook
+from easylaunch.training.state import State
+from easylaunch.training.step import train_step
+
+_OUT_OF_MEMORY = """\
+Out of memory: {reason}
+These settings need less, and leave the result as it is:
+  --train.micro_batch_size N   fewer rows at once on each device, down to 1
+  --model.remat full           recompute activations in the backward pass
+  --mesh.fsdp, --mesh.tensor   spread the weights over more devices, with mesh.data 1
+These change it: --optimizer.state_dtype bfloat16, --optimizer.type adafactor, a shorter --data.seq_len."""
+
+
+@contextlib.contextmanager
+def on_devices() -> Iterator[None]:
+    """Around all work with JAX."""
+    try:
+        with persistent_cache():
+            yield
+    except (RuntimeError, ValueError, MemoryError) as error:
+        if not isinstance(error, MemoryError) and not any(
+            sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")
+        ):
+            raise
+        raise TrainingError(_OUT_OF_MEMORY.format(reason=str(error).split("\n")[0][:300])) from error
+
+
+def check_batch(context: Context) -> None:
+    if problems := list(context.config.train.batch_problems(batch_devices(context.mesh))):
+        raise ConfigError(*problems)
+
+
+def create_data(context: Context) -> Data:
+    return as_data(context.config.data.create(context))
+
+
+def create_layout(context: Context) -> Layout:
+    def build(seed: jax.Array) -> Any:
+        context.rngs = nnx.Rngs(jax.random.key(seed))
+        return context.config.model.create(context)
+
+    context.layout = Layout(build, context.mesh, context.config.mesh.rules)
+    for notice in context.layout.notices:
+        context.log.info(notice)
+    return context.layout
+
+
+def create_compiler(context: Context, clock: Clock) -> Compiler:
+    config = context.config
+    return Compiler(context.mesh, getattr(config.model, "precision", "default"), config.train.deterministic, clock)
+
+
+def create_evaluator(context: Context, compiler: Compiler, objective: Any, rows: Any) -> Evaluator:
+    train = context.config.train
+    return Evaluator(
+        compiler,
+        objective,
+        context.layout,
+        rows,
+        batch_size=train.batch_size,
+        micro_batches=train.micro_batches(batch_devices(context.mesh)),
+        max_batches=context.config.eval.max_batches,
+    )
+
+
+@dataclass(frozen=True)
+class Parts:
+    data: Data
+    loader: Loader
+    updater: Updater
+    step: Program
+    evaluator: Evaluator | None
+    hooks: dict[str, Any]
+    """Those that the config names."""
+
+
+def assemble(context: Context, data: Data, clock: Clock, saved: Saved | None) -> Parts:
+    """No weight is made or read yet. `saved` is where the run will go on from."""
+    config, train = context.config, context.config.train
+    loader = Loader(data.train, train.batch_size, config.seed, None if train.steps else train.epochs)
+    done, cursor = (saved.step, saved.facts()["cursor"]) if saved else (0, 0)
+    context.total_steps = train.steps or done + loader.steps_left(cursor)
+    if saved and (context.total_steps < done or loader.limit < cursor):
+        length = f"train.steps {train.steps}" if train.steps else f"train.epochs {train.epochs}"
+        raise ConfigError(f"{length} is less than the {done} steps that are done. Give more, or use train.fork_from.")
+    layout = create_layout(context)
+    context.schedule = schedule = Schedule(_on_host(config.scheduler.create(context)))
+    layout.check_patterns("optimizer.no_decay", getattr(config.optimizer, "no_decay", ()))
+    clip_norm = getattr(config.optimizer, "clip_norm", None)
+    updater = Updater(config.optimizer.create(context), schedule, layout, train.freeze, clip_norm)
+    objective, compiler = config.objective.create(context), create_compiler(context, clock)
+    micro_batches = train.micro_batches(batch_devices(context.mesh))
+    context.choices["micro_batch_size"] = train.batch_size // batch_devices(context.mesh) // micro_batches
+    step = train_step(compiler, objective, updater, micro_batches, config.log.grad_norms)
+    evaluator = None if data.eval is None else create_evaluator(context, compiler, objective, data.eval)
+    hooks = {name: hook.create(context) for name, hook in config.hooks.items()}
+    for name, hook in hooks.items():
+        check_hook(name, hook)
+    return Parts(data, loader, updater, step, evaluator, hooks)
+
+
+def _on_host(rate_after: Any) -> Any:
+    """A schedule written with jax.numpy would otherwise queue behind the steps on the accelerator."""
+    if not callable(rate_after):
+        raise ConfigError(f"The scheduler's create gave a {type(rate_after).__name__}. Return a function of the step.")
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return rate_after
+
+    def on_cpu(step: int) -> Any:
+        with jax.default_device(cpu):
+            return rate_after(step)
+
+    return on_cpu
+
+
+def starting_state(context: Context, updater: Updater, fork: Saved | None) -> State:
+    if fork is None:
+        weights, frozen = separated(context.layout.initialize(context.seed), updater)
+        return State(weights, frozen, updater.initialize(weights))
+    weights, frozen = separated(restore_weights(fork, context.layout), updater)
+    differences = {change.key: change for change in changes(fork.folder.saved_config(), context.config)}
+    if tokenizer := differences.get("data.tokenizer"):
+        context.log.warning(f"{fork.folder} was trained with another tokenizer ({tokenizer}).")
+    return State(
+        weights, frozen, restore_optimizer(fork, updater, weights, context.log, "optimizer.type" not in differences)
+    )

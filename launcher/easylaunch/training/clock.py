@@ -1,0 +1,32 @@
+"""Where the wall time goes."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Iterator
+
+
+class Clock:
+    """Each moment counts for one activity alone: the innermost one that is being timed."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = collections.defaultdict(float)
+        self._current, self._since = "start", time.perf_counter()
+
+    def _switch(self, activity: str) -> None:
+        now = time.perf_counter()
+        self.seconds[self._current] += now - self._since
+        self._current, self._since = activity, now
+
+    @contextlib.contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        outer = self._current
+        self._switch(activity)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def read(self, *activities: str) -> float:
+        self._switch(self._current)
+        return sum(self.seconds[activity] for activity in activities)

@@ -1,0 +1,93 @@
+"""Compiles a function of a batch once for each shape of batch, and keeps the result on disk."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
+
+from easylaunch.caches import cache_root
+from easylaunch.training.clock import Clock
+
+
+@contextlib.contextmanager
+def persistent_cache() -> Iterator[None]:
+    """Switches JAX's compile cache on for a while, unless the user has set one up or it cannot be written."""
+    folder = cache_root() / "compiled"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    ours = {"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0.2}
+    theirs = {name: getattr(jax.config, name) for name in ours}
+    if theirs["jax_compilation_cache_dir"] or not os.access(folder, os.W_OK):
+        yield
+        return
+
+    def apply(settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    apply(ours)
+    try:
+        yield
+    finally:
+        apply(theirs)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """What all of a run's programs are compiled with."""
+
+    mesh: Mesh
+    precision: str = "default"
+    deterministic: bool = False
+    clock: Clock = field(default_factory=Clock)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        if self.deterministic and self.mesh.devices.flat[0].platform == "gpu":
+            # Autotuning picks kernels by timing them, so two compiles could round differently.
+            return {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+        return {}
+
+
+class Program:
+    """`function` takes the batch first."""
+
+    def __init__(self, compiler: Compiler, function: Callable[..., Any], **jit_options: Any) -> None:
+        self._compiler, self._jitted = compiler, jax.jit(function, **jit_options)
+        self._traced: dict[Any, Any] = {}
+        self.compiled: dict[Any, Any] = {}
+
+    def trace(self, batch: dict[str, Any], *arguments: Any) -> Any:
+        """Runs the Python code of the model, objective and optimizer, which shows their faults."""
+        if (shape := _shape(batch)) not in self._traced:
+            mesh, precision = self._compiler.mesh, self._compiler.precision
+            with self._compiler.clock.timing("compile"), jax.set_mesh(mesh), contextlib.ExitStack() as stack:
+                if precision != "default":
+                    stack.enter_context(jax.default_matmul_precision(precision))
+                self._traced[shape] = self._jitted.trace(batch, *arguments).lower()
+        return self._traced[shape]
+
+    def __call__(self, batch: dict[str, Any], *arguments: Any) -> Any:
+        if (shape := _shape(batch)) not in self.compiled:
+            with self._compiler.clock.timing("compile"):
+                self.compiled[shape] = self.trace(batch, *arguments).compile(self._compiler.options)
+        return self.compiled[shape](batch, *arguments)
+
+    def planned_bytes(self) -> int:
+        """What XLA means the program to hold on each device."""
+        plans = filter(None, (one.memory_analysis() for one in self.compiled.values()))
+        sizes = (
+            p.argument_size_in_bytes + p.output_size_in_bytes + p.temp_size_in_bytes - p.alias_size_in_bytes
+            for p in plans
+        )
+        return max(sizes, default=0)
+
+
+def _shape(batch: dict[str, Any]) -> Any:
+    return tuple(sorted((name, array.shape, array.dtype) for name, array in batch.items()))

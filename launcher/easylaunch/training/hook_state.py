@@ -1,0 +1,45 @@
+"""Splits hooks' state into JSON and arrays, and joins it again. Nothing is pickled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from easylaunch.errors import TrainingError
+
+
+def split(value: Any, arrays: dict[str, Any], where: str = "hooks") -> Any:
+    """JSON for `value`, whose arrays are added to `arrays`. It is a copy: later changes do not reach it."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return {"key": split(jax.random.key_data(value), arrays, where)}
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and value.dtype.kind not in "OUSMm":
+        name, on_host = str(len(arrays)), not isinstance(value, jax.Array)
+        arrays[name] = np.array(value) if on_host else value
+        kind = "scalar" if isinstance(value, np.generic) else "numpy" if on_host else "jax"
+        return {"array": name, "kind": kind, "shape": list(value.shape), "dtype": value.dtype.name}
+    if type(value) is dict:
+        return {
+            "dict": [[split(key, arrays, where), split(item, arrays, f"{where}.{key}")] for key, item in value.items()]
+        }
+    if type(value) in (list, tuple):
+        return {type(value).__name__: [split(item, arrays, where) for item in value]}
+    advice = "Keep numbers, text, arrays, and plain lists, tuples and dicts of them."
+    raise TrainingError(f"The state {where} is a {type(value).__name__}, which a checkpoint cannot hold. {advice}")
+
+
+def join(stored: Any, array: Callable[[dict[str, Any], Any], Any], key: Any = None) -> Any:
+    """`array` gives an array from its description and the dict key that it lies under."""
+    if not isinstance(stored, dict):
+        return stored
+    if "array" in stored:
+        return array(stored, key)
+    if "key" in stored:
+        words = join(stored["key"], array)
+        return jax.random.wrap_key_data(words) if isinstance(words, jax.Array) else words
+    if "dict" in stored:
+        return {join(name, array): join(item, array, name) for name, item in stored["dict"]}
+    items = [join(item, array) for item in stored.get("list", stored.get("tuple"))]
+    return items if "list" in stored else tuple(items)

@@ -1,0 +1,74 @@
+"""Decides when a checkpoint is saved."""
+
+import time
+
+from easylaunch.config.units import seconds
+from easylaunch.runs import checkpoints
+from easylaunch.runs.folder import RunFolder
+from easylaunch.training import hook_state
+from easylaunch.training.hooks.reporting import Reporting
+from easylaunch.training.run import Run
+from easylaunch.training.saving import Saver
+from easylaunch.training.settings import Checkpoint
+
+
+class Checkpointing:
+    def __init__(self, settings: Checkpoint, folder: RunFolder, reporting: Reporting, losses: dict[int, float]) -> None:
+        self.settings, self.folder, self.reporting, self.losses = settings, folder, reporting, losses
+        self.saver = Saver()
+        self.steps = checkpoints.saved_steps(folder)
+        self._first_step, self._last_time = max(self.steps, default=0) + 1, time.monotonic()
+
+    def on_start(self, run: Run) -> None:
+        self._note_loss(run)
+
+    def on_step_end(self, run: Run) -> None:
+        self.saver.wait(block=False)
+        if run.step == self._first_step:  # A state that cannot be saved shows now, not a quarter of an hour in.
+            hook_state.split(run.state.hooks, {})
+        self._note_loss(run)
+        if not run.ending and self._is_due(run.step):
+            run.wait()
+            if not run.state.tally.streak:  # Else the run may be about to fail, and its last good checkpoint stays.
+                self._save(run)
+
+    def on_end(self, run: Run) -> None:
+        self._note_loss(run)
+        if run.step >= self._first_step or (run.finished and not self.steps):
+            self._save(run)
+        with run.clock.timing("save"):
+            self.saver.wait()
+
+    def _note_loss(self, run: Run) -> None:
+        if "eval/loss" in run.metrics and (loss := float(run.metrics["eval/loss"])) < float("inf"):
+            self.losses[run.step] = loss
+
+    def _is_due(self, step: int) -> bool:
+        settings = self.settings
+        return (
+            any(every and step % every == 0 for every in (settings.every, settings.keep_every))
+            or (settings.interval is not None and time.monotonic() - self._last_time >= seconds(settings.interval))
+            or (step in self.losses and step in checkpoints.best([*self.steps, step], self.losses, settings.keep_best))
+        )
+
+    def _save(self, run: Run) -> None:
+        step, losses, context = run.step, dict(self.losses), run.context
+
+        def afterwards() -> None:
+            checkpoints.prune(self.folder, self.settings, losses)
+            self.folder.update(step=step)
+            context.log.record(f"Saved the checkpoint of step {step}.")
+
+        with run.clock.timing("save"):
+            # The metrics up to a checkpoint are on disk before it is, so a resume leaves no gap in them.
+            self.reporting.write(run)
+            self.reporting.sinks.flush()
+            facts = {
+                "next_rate": context.schedule(step),
+                "total_steps": context.total_steps,
+                "stopped_early": run.stopped_early,
+            }
+            self.saver.save(checkpoints.Saved(self.folder, step), run.state, facts, afterwards)
+            self.saver.wait(block=not self.settings.asynchronous)
+        self.steps.append(step)
+        self._last_time = time.monotonic()

@@ -1,0 +1,26 @@
+"""Ends a run whose evaluation has stopped improving."""
+
+import math
+
+from easylaunch.errors import TrainingError
+from easylaunch.training.run import Run
+from easylaunch.training.settings import EarlyStopping
+
+
+class Patience:
+    def __init__(self, settings: EarlyStopping) -> None:
+        self.settings = settings
+
+    def on_eval(self, run: Run) -> None:
+        settings, state = self.settings, run.hook_state
+        if settings.metric not in run.metrics:
+            raise TrainingError(f"Early stopping watches {settings.metric!r}. Use one of {', '.join(run.metrics)}.")
+        if state.get("watched") != (watched := f"{settings.mode} {settings.metric}"):
+            state.update(watched=watched, best=math.inf, waited=0)
+        value = float(run.metrics[settings.metric]) * (1 if settings.mode == "min" else -1)
+        if value < state["best"] - settings.min_delta:
+            state.update(best=value, waited=0)
+        else:
+            state["waited"] += 1
+        if state["waited"] >= settings.patience:
+            run.stop(f"{settings.metric} has not improved in {state['waited']} evaluations")

@@ -1,0 +1,36 @@
+"""Evaluates every so many steps, and at the end."""
+
+from collections.abc import Callable
+
+from easylaunch.training.evaluation import Evaluator
+from easylaunch.training.run import Run
+from easylaunch.training.signals import Signals
+
+
+class Evaluating:
+    """A stop does not wait for an evaluation. The one that it cuts short is made when the run resumes."""
+
+    def __init__(self, evaluator: Evaluator, every: int | None, signals: Signals) -> None:
+        self.evaluator, self.every, self.signals = evaluator, every, signals
+
+    def on_start(self, run: Run) -> None:
+        if run.hook_state.get("owed") or run.finished:
+            self._evaluate(run, lambda: self.signals.received)
+
+    def on_step_end(self, run: Run) -> None:
+        if run.finished or (self.every and run.step % self.every == 0):
+            self._evaluate(run, self.signals.reason)
+
+    def _evaluate(self, run: Run, stop_reason: Callable[[], str | None]) -> None:
+        if run.hook_state.get("done") == run.step:
+            return
+        run.wait()
+        with run.clock.timing("eval"):
+            metrics = self.evaluator(run.state.eval_weights, run.context.log, stop_reason)
+        run.hook_state["owed"] = metrics is None
+        if metrics is None:
+            run.interrupted = stop_reason()
+            return
+        run.hook_state["done"] = run.step
+        run.metrics.update({f"eval/{name}": value for name, value in metrics.items()})
+        run.emit("on_eval")

@@ -1,0 +1,52 @@
+"""Hands each line of metrics to the sinks."""
+
+import collections
+import numbers
+from typing import Any
+
+import jax
+
+from easylaunch.reporting.sinks import Sinks
+from easylaunch.runs.metrics import Line
+from easylaunch.training.run import Run
+
+
+class Reporting:
+    def __init__(self, sinks: Sinks, earlier: list[Line], step: int) -> None:
+        """`earlier` are the lines up to `step`, where this process starts."""
+        self.sinks = sinks
+        self._written = {(step, key) for line in earlier if line["step"] == step for key in line}
+        self._waiting: collections.deque[Line] = collections.deque()
+        self._refused: set[str] = set()
+
+    def on_start(self, run: Run) -> None:
+        if not run.ending:
+            self.on_end(run)
+
+    def on_step_end(self, run: Run) -> None:
+        self.sinks.advance(run.step)
+        if not run.ending:  # The last line waits for what `on_end` adds.
+            self.on_end(run)
+
+    def on_end(self, run: Run) -> None:
+        if fresh := {key: value for key, value in run.metrics.items() if (run.step, key) not in self._written}:
+            self._waiting.append({**fresh, "step": run.step})
+        self.write(run, wait=not run.in_flight)
+
+    def write(self, run: Run, wait: bool = True) -> None:
+        """A hook's metric may be an array that is still being computed. Unless `wait`, its line goes out later."""
+        while self._waiting and (
+            wait or all(x.is_ready() for x in self._waiting[0].values() if isinstance(x, jax.Array))
+        ):
+            line = self._waiting.popleft()
+            plain = {str(key): value for key, raw in line.items() if (value := self._plain(run, key, raw)) is not None}
+            self.sinks.write({"step": line["step"], **plain})
+
+    def _plain(self, run: Run, key: str, value: Any) -> Any:
+        value = value.item() if getattr(value, "size", None) == 1 else value
+        if isinstance(value, numbers.Real | str):
+            return value if isinstance(value, int | float | str) else float(value)
+        if key not in self._refused:
+            self._refused.add(key)
+            run.context.log.warning(f"The metric {key!r} is neither one number nor text, so it is not logged.")
+        return None

@@ -1,0 +1,84 @@
+"""The loop. It feeds the step, and leaves all else to hooks."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from easylaunch.data.batches import Loader
+from easylaunch.parallel.pieces import batch_sharding
+from easylaunch.training.compiling import Program
+from easylaunch.training.run import RUN_AHEAD, Run
+from easylaunch.training.state import State
+
+
+class Fetched(NamedTuple):
+    cursor: int
+    next_cursor: int
+    on_host: dict[str, Any]
+    on_devices: dict[str, Any]
+
+
+def loop(run: Run, loader: Loader, step: Program, optimizer_shapes: Any) -> None:
+    context = run.context
+    edits_batches = any(hasattr(run.hooks[name], "on_step_start") for name in context.config.hooks)
+    placement = batch_sharding(context.mesh)
+
+    def fetch(cursor: int) -> Fetched:
+        with run.clock.timing("data"):
+            batch, next_cursor = loader.batch(cursor)
+            return Fetched(cursor, next_cursor, batch, batch if edits_batches else jax.device_put(batch, placement))
+
+    fetched, trusted = None, _leaves(run.state)
+    run.emit("on_start")
+    with run.clock.timing("step"):
+        while not run.ending:
+            fetched = fetched if fetched and fetched.cursor == run.state.cursor else fetch(run.state.cursor)
+            run.batch, run.metrics, run.rate = fetched.on_host, {}, context.schedule(run.step)
+            run.emit("on_step_start")
+            batch = jax.device_put(run.batch, placement) if edits_batches else fetched.on_devices
+            state = _ready(run, optimizer_shapes, trusted) if context.config.hooks else run.state
+            weights, optimizer, outcome = step(batch, *arguments(state, context.seed, run.rate))
+            run.state = state.replace(
+                weights=weights, optimizer=optimizer, step=state.step + 1, cursor=fetched.next_cursor
+            )
+            run.in_flight.append((run.step, outcome))
+            trusted = _leaves(run.state) if context.config.hooks else {}
+            # The next batch is made and sent while the devices compute this one.
+            fetched = None if run.finished else fetch(run.state.cursor)
+            run.wait(keep=RUN_AHEAD)
+            run.emit("on_step_end")
+    run.wait()
+    run.emit("on_end")
+
+
+def arguments(state: State, seed: int, rate: float) -> tuple[Any, ...]:
+    """What the step takes after the batch."""
+    return state.weights, state.optimizer, state.frozen, np.uint32(seed), np.uint32(state.step), np.float32(rate)
+
+
+def _leaves(state: State) -> dict[int, Any]:
+    return {id(leaf): leaf for leaf in jax.tree.leaves((state.weights, state.optimizer, state.frozen))}
+
+
+def _ready(run: Run, optimizer_shapes: Any, trusted: dict[int, Any]) -> State:
+    """The state after hooks have had it. The step takes its arrays over, so each must be in place and unshared."""
+    state, shapes = run.state, run.context.layout.shapes
+
+    def own(leaf: Any, shape: jax.ShapeDtypeStruct) -> jax.Array:
+        if trusted.pop(id(leaf), None) is not None and leaf.sharding == shape.sharding:
+            return leaf
+        return jax.device_put(jnp.array(leaf, shape.dtype), shape.sharding)
+
+    def unshared(value: Any) -> Any:
+        if not any(id(leaf) in trusted for leaf in jax.tree.leaves(value)):
+            return value
+        return jax.tree.map(lambda leaf: jnp.copy(leaf) if id(leaf) in trusted else leaf, value)
+
+    for kept in state.hooks.values():
+        kept.update({key: unshared(value) for key, value in kept.items()})
+    weights, frozen = (
+        {name: own(leaf, shapes[name]) for name, leaf in part.items()} for part in (state.weights, state.frozen)
+    )
+    return state.replace(weights=weights, frozen=frozen, optimizer=jax.tree.map(own, state.optimizer, optimizer_shapes))

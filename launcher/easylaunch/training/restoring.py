@@ -1,0 +1,110 @@
+"""Reads a checkpoint straight into the shards of this mesh, whichever mesh wrote it."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from easylaunch.errors import RunError
+from easylaunch.optim.updater import Updater
+from easylaunch.parallel.layout import Layout, Weights
+from easylaunch.reporting.log import Log
+from easylaunch.runs.checkpoints import Saved
+from easylaunch.training import hook_state
+from easylaunch.training.saving import by_path
+from easylaunch.training.state import State
+from easylaunch.training.tally import Tally
+
+
+def _read(saved: Saved, item: str, wanted: dict[str, Any]) -> dict[str, Any]:
+    """`wanted` holds shapes. Those with no sharding are read as NumPy arrays."""
+    import orbax.checkpoint as ocp
+
+    def how(shape: Any) -> Any:
+        if shape.sharding is None:
+            return ocp.RestoreArgs(restore_type=np.ndarray)
+        is_key = jax.dtypes.issubdtype(shape.dtype, jax.dtypes.prng_key)
+        return ocp.ArrayRestoreArgs(sharding=shape.sharding, dtype=None if is_key else shape.dtype)
+
+    stored = {name: shape for name, shape in wanted.items() if math.prod(shape.shape)}
+    found = {
+        name: np.zeros(x.shape, x.dtype) if x.sharding is None else jnp.zeros(x.shape, x.dtype, device=x.sharding)
+        for name, x in wanted.items()
+        if name not in stored
+    }
+    if stored:
+        restore = ocp.args.PyTreeRestore(
+            stored, {name: how(shape) for name, shape in stored.items()}, partial_restore=True
+        )
+        try:
+            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+                found |= checkpointer.restore(saved.path, args=ocp.args.Composite(**{item: restore}))[item]
+        except Exception as error:  # Orbax and TensorStore raise many kinds.
+            if "RESOURCE_EXHAUSTED" in str(error) or isinstance(error, MemoryError):
+                raise
+            raise saved.damaged(error) from error
+    return found
+
+
+def restore_weights(saved: Saved, layout: Layout) -> Weights:
+    theirs, ours = (
+        saved.facts()["shapes"]["weights"],
+        {name: list(shape.shape) for name, shape in layout.shapes.items()},
+    )
+    if differing := [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]:
+        lines = (
+            f"  {name}: {theirs.get(name, 'absent')} there, {ours.get(name, 'absent')} here" for name in differing[:5]
+        )
+        advice = f"Give the model's settings from {saved.folder}/config.toml."
+        raise RunError("\n".join([f"The weights of {saved} do not fit this model:", *lines, advice]))
+    return _read(saved, "weights", layout.shapes)
+
+
+def restore_optimizer(saved: Saved, updater: Updater, weights: Weights, log: Log, compatible: bool = True) -> Any:
+    """What the checkpoint lacks starts fresh: a momentum that has just been switched on, say."""
+    wanted, theirs = by_path(updater.shapes), saved.facts()["shapes"]["optimizer"]
+    usable = compatible and saved.has("optimizer")
+    there = {name: shape for name, shape in wanted.items() if usable and theirs.get(name) == list(shape.shape)}
+    found = {}
+    if len(there) < len(wanted):
+        log.warning(
+            f"{saved} has {'only part of the' if there else 'no'} state for this optimizer. What it lacks starts fresh."
+        )
+        found = {name: leaf for name, leaf in by_path(updater.initialize(weights)).items() if name not in there}
+    found |= _read(saved, "optimizer", there)
+    return jax.tree.structure(updater.shapes).unflatten([found[name] for name in wanted])
+
+
+def restore_hooks(saved: Saved, layout: Layout, names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    stored = {"dict": [pair for pair in saved.facts()["hooks"]["dict"] if pair[0] in names]}
+    wanted: dict[str, Any] = {}
+
+    def want(about: dict[str, Any], key: Any) -> None:
+        shape = jax.ShapeDtypeStruct(tuple(about["shape"]), jnp.dtype(about["dtype"]))
+        wanted[about["array"]] = layout.placed({str(key): shape})[str(key)] if about["kind"] == "jax" else shape
+
+    def take(about: dict[str, Any], key: Any) -> Any:
+        array = arrays[about["array"]]
+        return array if about["kind"] == "jax" else np.array(array)[() if about["kind"] == "scalar" else ...]
+
+    hook_state.join(stored, want)
+    arrays = _read(saved, "hooks", wanted)
+    return dict(hook_state.join(stored, take))
+
+
+def separated(weights: Weights, updater: Updater) -> tuple[Weights, Weights]:
+    """Those that train, and the frozen ones."""
+    frozen = {name: weight for name, weight in weights.items() if name not in updater.trainable}
+    return {name: weights[name] for name in updater.trainable}, frozen
+
+
+def restore_state(saved: Saved, updater: Updater, hook_names: Iterable[str], log: Log) -> State:
+    facts = saved.facts()
+    if any(map(math.prod, facts["shapes"]["optimizer"].values())) and not saved.has("optimizer"):
+        raise RunError(f"{saved} holds weights only, so it cannot resume. Start from it with train.fork_from.")
+    weights, frozen = separated(restore_weights(saved, updater.layout), updater)
+    optimizer, hooks = restore_optimizer(saved, updater, weights, log), restore_hooks(saved, updater.layout, hook_names)
+    return State(weights, frozen, optimizer, saved.step, facts["cursor"], hooks, Tally(**facts["tally"]))

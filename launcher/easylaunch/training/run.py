@@ -1,0 +1,118 @@
+"""A run in progress: the one argument that hooks are given."""
+
+import collections
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from easylaunch.context import Context
+from easylaunch.errors import ConfigError, TrainingError
+from easylaunch.training.clock import Clock
+from easylaunch.training.state import State
+
+if TYPE_CHECKING:
+    from easylaunch.training.step import Outcome
+
+EVENTS = ("on_start", "on_step_start", "on_step_end", "on_eval", "on_end")
+RUN_AHEAD = 2
+"""Steps that may be in flight. A few hide the host's work; more would delay a stop, and can deadlock CPU devices."""
+_MOST_SKIPPED = 3
+
+
+def check_hook(name: str, hook: Any) -> None:
+    events = [event for event in dir(hook) if event.startswith("on_") and callable(getattr(hook, event))]
+    if not events or not set(events) <= set(EVENTS):
+        fault = f"has no event {min(set(events) - set(EVENTS))}" if events else "handles no event"
+        raise ConfigError(f"hooks.{name} {fault}. Its create must give an object with some of {', '.join(EVENTS)}.")
+
+
+class Run:
+    def __init__(self, context: Context, state: State, hooks: dict[str, Any], folder: Path, clock: Clock) -> None:
+        self.context, self.folder, self.clock, self.hooks = context, folder, clock, hooks
+        self.state = state
+        """A hook may put another in its place: `run.state = run.state.replace(weights=...)`."""
+        self.batch: dict[str, Any] = {}
+        """NumPy arrays of the global batch. `on_step_start` may change them."""
+        self.metrics: dict[str, Any] = {}
+        """What this step's line of metrics will hold. Hooks may add numbers."""
+        self.rate = 0.0
+        """The learning rate of this step."""
+        self.stopped_early = False
+        self.interrupted: str | None = None
+        """The signal or limit that ends this process before the run is finished."""
+        self.outcome: Outcome | None = None
+        """Of the last step that has been waited for."""
+        self.in_flight: collections.deque[tuple[int, Outcome]] = collections.deque()
+        self._hook = ""
+
+    @property
+    def step(self) -> int:
+        """The number of steps done."""
+        return self.state.step
+
+    @property
+    def finished(self) -> bool:
+        return self.stopped_early or self.step >= self.context.total_steps
+
+    @property
+    def ending(self) -> bool:
+        return self.finished or self.interrupted is not None
+
+    @property
+    def is_log_step(self) -> bool:
+        """Whether this step logs the training metrics. The loop has then waited for it, so reading arrays is cheap."""
+        return self.finished or self.step % self.context.config.log.every == 0
+
+    @property
+    def hook_state(self) -> dict[str, Any]:
+        """The calling hook's own: numbers, text, arrays, and lists and dicts of them. Checkpoints hold it."""
+        return self.state.hooks.setdefault(self._hook, {})
+
+    def stop(self, reason: str = "") -> None:
+        """Finishes the run after this step, with a last evaluation and checkpoint."""
+        if not self.finished:
+            self.context.log.info(
+                f"hooks.{self._hook} ends the run at step {self.step}{': ' if reason else ''}{reason}."
+            )
+            self.stopped_early = True
+
+    def model(self) -> Any:
+        """The module with the current weights, in evaluation mode. It is valid until the next step."""
+        return self.context.layout.model({**self.state.frozen, **self.state.weights})
+
+    def emit(self, event: str) -> None:
+        outer = self._hook
+        with self.clock.timing("hooks"):
+            for name, hook in self.hooks.items():
+                if handle := getattr(hook, event, None):
+                    self._hook = name
+                    handle(self)
+        self._hook = outer
+
+    def wait(self, keep: int = 0) -> None:
+        """Waits for the steps in flight, all but the last `keep`, and counts what they report."""
+        import jax
+
+        while len(self.in_flight) > keep:
+            step, outcome = self.in_flight.popleft()
+            with self.clock.timing("step"):
+                self.outcome = jax.device_get(outcome)
+            self._count(step, self.outcome)
+
+    def _count(self, step: int, outcome: "Outcome") -> None:
+        tally = self.state.tally
+        means, totals = (
+            {name: value.item() for name, value in part.items()} for part in (outcome.means, outcome.totals)
+        )
+        advice = "The checkpoints are from before that. Lower optimizer.lr, or look at the data."
+        if not math.isfinite(means["weight_norm"]):
+            raise TrainingError(f"Step {step} left weights that are not finite. {advice}")
+        if outcome.applied:
+            tally.add(means, totals)
+            return
+        tally.skip()
+        found = f"loss {means['loss']:.4g}, gradient norm {means['grad_norm']:.4g}"
+        self.context.log.warning(f"The update of step {step} is not finite ({found}), and is skipped.")
+        all_skipped = tally.skipped == step == self.context.total_steps
+        if tally.streak >= _MOST_SKIPPED or self.context.config.debug or all_skipped:
+            raise TrainingError(f"No update has been finite from step {step - tally.streak + 1} on. {advice}")

@@ -1,0 +1,150 @@
+"""Trains in a run folder that has been claimed: builds the parts, restores the state, and sets the hooks in order."""
+
+import contextlib
+import tomllib
+from typing import Any
+
+import jax
+
+from easylaunch.context import Context
+from easylaunch.parallel.pieces import batch_sharding
+from easylaunch.reporting import figures
+from easylaunch.reporting.progress import Progress
+from easylaunch.reporting.sinks import Sinks
+from easylaunch.runs.checkpoints import Saved, eval_losses
+from easylaunch.runs.folder import METRICS, TENSORBOARD
+from easylaunch.runs.metrics import MetricsFile, latest, read_metrics
+from easylaunch.runs.visit import Visit
+from easylaunch.training import assembly
+from easylaunch.training.clock import Clock
+from easylaunch.training.hooks.checkpointing import Checkpointing
+from easylaunch.training.hooks.evaluating import Evaluating
+from easylaunch.training.hooks.measuring import Measuring
+from easylaunch.training.hooks.profiling import Profiling
+from easylaunch.training.hooks.reporting import Reporting
+from easylaunch.training.hooks.stopping import Stopping
+from easylaunch.training.loop import arguments, loop
+from easylaunch.training.restoring import restore_state
+from easylaunch.training.run import Run
+from easylaunch.training.signals import Signals
+from easylaunch.training.state import State
+from easylaunch.training.summary import summary
+
+_EVALUATING = "(evaluating)"
+"""The loop's own hooks have brackets, which keeps their names apart from the config's."""
+
+
+def train_in(visit: Visit, context: Context, signals: Signals, clock: Clock) -> tuple[Run, dict[str, Any]]:
+    """The run as it ended, and the last value of each metric."""
+    config, saved = context.config, visit.checkpoint()
+    fork = None if saved else visit.fork()
+    with assembly.on_devices(), contextlib.ExitStack() as stack:
+        assembly.check_batch(context)
+        with signals.raising():
+            data = assembly.create_data(context)
+        parts = assembly.assemble(context, data, clock, saved)
+        sample = parts.loader.batch(0)[0]
+        row_length = sample["inputs"].shape[-1] if "mask" in sample and "inputs" in sample else None
+        context.log.info(summary(context, parts, str(visit.folder), row_length))
+        # The state is the run's alone, so that no other reference keeps its memory.
+        run = Run(context, _state(context, parts, saved, fork), {}, visit.folder.path, clock)
+        _trace(run, parts, sample)
+        _announce(visit, run, saved)
+        devices = {
+            "count": context.mesh.size,
+            "kind": context.mesh.devices.flat[0].device_kind,
+            "mesh": dict(context.mesh.shape),
+        }
+        facts = {"total_steps": context.total_steps, "parameters": context.layout.size, "devices": devices}
+        visit.begin(context, run.step, **facts, **({"forked_from": f"{fork.folder.path}@{fork.step}"} if fork else {}))
+
+        sinks = _sinks(visit, context, run.step)
+        stack.push(lambda error, *_: sinks.close("failed" if error else "finished"))
+        earlier = [line for line in read_metrics(visit.folder) if line["step"] <= run.step]
+        sinks.latest = latest(earlier)
+        reporting = Reporting(sinks, earlier, run.step)
+        checkpointing = Checkpointing(config.checkpoint, visit.folder, reporting, eval_losses(earlier))
+        stack.callback(checkpointing.saver.close)
+        # In this order: users' hooks see the step's metrics, and what they change is evaluated, logged and saved.
+        run.hooks["(stopping)"] = Stopping(signals)
+        run.hooks["(measuring)"] = Measuring(parts.step, len(data.train), _flops_per_token(run, row_length))
+        run.hooks.update(parts.hooks)
+        if steps := config.log.profile_steps:
+            run.hooks["(profiling)"] = Profiling(steps[0], steps[-1], visit.folder.path / TENSORBOARD, context.log)
+            stack.callback(run.hooks["(profiling)"].close)
+        if parts.evaluator:
+            run.hooks[_EVALUATING] = Evaluating(parts.evaluator, config.eval.every, signals)
+        run.hooks.update({"(reporting)": reporting, "(checkpointing)": checkpointing})
+        loop(run, parts.loader, parts.step, parts.updater.shapes)
+    return run, sinks.latest
+
+
+def final_state(context: Context, saved: Saved) -> State:
+    """Of a run that had finished before this process came to it."""
+    with assembly.on_devices():
+        return _state(context, assembly.assemble(context, assembly.create_data(context), Clock(), saved), saved, None)
+
+
+def _state(context: Context, parts: assembly.Parts, saved: Saved | None, fork: Saved | None) -> State:
+    if saved:
+        return restore_state(saved, parts.updater, [*parts.hooks, _EVALUATING], context.log)
+    if fork:
+        context.log.info(f"Starting from {fork}.")
+    return assembly.starting_state(context, parts.updater, fork)
+
+
+def _trace(run: Run, parts: assembly.Parts, sample: dict[str, Any]) -> None:
+    """Finds faults in the model and the objective before the run folder is touched."""
+    if not any(hasattr(hook, "on_step_start") for hook in parts.hooks.values()):  # Such a hook may add to the batch.
+        parts.step.trace(jax.device_put(sample, batch_sharding(run.context.mesh)), *arguments(run.state, 0, 0))
+        if parts.updater.schedule.ignored:
+            run.context.log.warning("The optimizer does not use context.schedule, so the scheduler has no effect.")
+    if parts.evaluator:
+        parts.evaluator.trace(run.state.eval_weights)
+
+
+def _announce(visit: Visit, run: Run, saved: Saved | None) -> None:
+    log = run.context.log
+    for change in visit.changes:
+        log.info(f"Changed {change}")
+    for change_of_source in visit.sources.changes((visit.previous or {}).get("sources", {})):
+        log.warning(change_of_source)
+    if saved:
+        facts = saved.facts()
+        run.stopped_early = facts["stopped_early"] and facts["total_steps"] == run.context.total_steps
+        run.rate = run.context.schedule(max(run.step - 1, 0))
+        old, new = figures.rate(facts["next_rate"]), figures.rate(run.context.schedule(run.step))
+        log.info(f"Resuming from step {run.step}." + (f" The rate moves from {old} to {new}." if old != new else ""))
+
+
+def _flops_per_token(run: Run, row_length: int | None) -> float | None:
+    """The model's own count, or else the usual estimate of six for each parameter."""
+    if row_length is None:
+        return None
+    count = getattr(run.model(), "flops_per_token", None)
+    return float(count(row_length)) if count else 6.0 * run.context.layout.size
+
+
+def _sinks(visit: Visit, context: Context, step: int) -> Sinks:
+    settings, folder, sinks = context.config.log, visit.folder, Sinks(context.log)
+
+    def tensorboard() -> Any:
+        from easylaunch.reporting.tensorboard import TensorBoard
+
+        return TensorBoard(folder.path / TENSORBOARD, step, visit.config_text())
+
+    def wandb() -> Any:
+        from easylaunch.reporting.wandb import WeightsAndBiases
+
+        assert settings.wandb is not None
+        return WeightsAndBiases(
+            settings.wandb, (folder.record() or {})["id"], folder.path, tomllib.loads(visit.config_text())
+        )
+
+    sinks.add(METRICS, lambda: MetricsFile(folder, step))
+    if settings.tensorboard:
+        sinks.add("TensorBoard", tensorboard)
+    if settings.wandb:
+        sinks.add("Weights & Biases", wandb)
+    sinks.add("The progress display", lambda: Progress(context.log, step, context.total_steps))
+    return sinks

@@ -1,0 +1,55 @@
+"""Turns signals and the time limit into a request to stop, which the loop honours between steps."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, Self
+
+CTRL_C = "Ctrl-C"
+
+
+class Interrupted(BaseException):
+    """Not an Exception, so that no handler of errors on the way takes it for one."""
+
+
+class Signals:
+    def __init__(self, time_limit: float | None, started: float) -> None:
+        self.received: str | None = None
+        self._deadline = started + time_limit if time_limit else float("inf")
+        self._raising = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+                if signal.getsignal(number) is not None:  # One that was set outside Python could not be put back.
+                    self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if number == signal.SIGINT and self.received == CTRL_C:
+            raise KeyboardInterrupt
+        self.received = CTRL_C if number == signal.SIGINT else self.received or signal.Signals(number).name
+        if self._raising:
+            self._raising = False
+            raise Interrupted
+
+    def reason(self) -> str | None:
+        return self.received or ("train.time_limit" if time.monotonic() >= self._deadline else None)
+
+    @contextlib.contextmanager
+    def raising(self) -> Iterator[None]:
+        """For long work that has nothing to save."""
+        if self.received:
+            raise Interrupted
+        self._raising = True
+        try:
+            yield
+        finally:
+            self._raising = False

@@ -1,0 +1,40 @@
+"""The peer: transformers' Trainer on the benchmark model, with its defaults for speed and our optimizer settings."""
+
+import json
+import sys
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.training import SHAPE, STEPS, WARM_UP
+
+
+class Announce(transformers.TrainerCallback):
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step == 1 or state.global_step % WARM_UP == 0:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            print(json.dumps({"step": state.global_step}), flush=True)
+
+
+batch_size, seq_len = map(int, sys.argv[1:])
+shape = transformers.LlamaConfig(**SHAPE, max_position_embeddings=seq_len, tie_word_embeddings=False, use_cache=False)
+rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(SHAPE["vocab_size"], (STEPS * batch_size, seq_len))]
+arguments = transformers.TrainingArguments(
+    "trainer",
+    max_steps=STEPS,
+    per_device_train_batch_size=batch_size,
+    learning_rate=3e-4,
+    adam_beta2=0.95,
+    weight_decay=0.1,
+    lr_scheduler_type="cosine",
+    bf16=torch.cuda.is_available(),
+    logging_steps=WARM_UP,
+    save_strategy="no",
+    report_to=[],
+    disable_tqdm=True,
+)
+transformers.Trainer(
+    transformers.LlamaForCausalLM(shape), arguments, train_dataset=rows, callbacks=[Announce()]
+).train()
