@@ -54,7 +54,7 @@ def cross_entropy(
 def _chunks(chunk_size: int | None, hidden: Array, *per_token: Array) -> tuple[Array, ...]:
     """Flattens the tokens and splits them into equal chunks, padded with zeros."""
     tokens = per_token[0].size
-    count = -(-tokens // (chunk_size or (512 if jax.default_backend() == "cpu" else 2048)))
+    count = -(-tokens // (chunk_size or (256 if jax.default_backend() == "cpu" else 2048)))
     size = -(-tokens // count)
 
     def split(x: Array) -> Array:
@@ -98,7 +98,8 @@ def _forward(
         d_hidden = jnp.einsum("tv,vd->td", d_logits, matrix)
         return d_head + _product("tv,td->vd", d_logits, xs[0]), (sums, d_hidden)
 
-    d_head, (sums, d_hidden) = lax.scan(chunk, jnp.zeros_like(head, jnp.float32), (hidden, targets, weights))
+    d_head, per_chunk = lax.scan(chunk, jnp.zeros_like(head, jnp.float32), (hidden, targets, weights))
+    sums, d_hidden = per_chunk
     return jax.tree.map(jnp.sum, sums), (d_head.astype(head.dtype), d_hidden)
 
 

@@ -19,7 +19,7 @@ def evaluate(
     run: str | os.PathLike[str] | None = None, config: Config | dict[str, Any] | None = None
 ) -> dict[str, float]:
     """`run` is RUN, RUN@STEP or RUN@best, and `config` goes over its saved one. With no run: the starting weights."""
-    return score(run and os.fspath(run), overrides=config)
+    return score(os.fspath(run) if run else None, overrides=config)
 
 
 def score(

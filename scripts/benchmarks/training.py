@@ -24,7 +24,7 @@ def _run(command: list[str], tokens_per_step: int, cache: Path | None = None) ->
     """Both trainers print a JSON line when step 1 is done and at every fifth. Their arrival is what is timed."""
     result = measured(command, cache)
     lines = [(seconds, json.loads(text)) for seconds, text in result.lines if text.startswith('{"step"')]
-    at, metrics = ({line["step"]: pair[part] for pair in lines if (line := pair[1])} for part in (0, 1))
+    at, metrics = {line["step"]: seconds for seconds, line in lines}, {line["step"]: line for _, line in lines}
     seconds = at[STEPS] - at[WARM_UP]
     found = {
         "tokens/s": (STEPS - WARM_UP) * tokens_per_step / seconds,
@@ -40,8 +40,13 @@ def _run(command: list[str], tokens_per_step: int, cache: Path | None = None) ->
 def compare(rounds: int, batch_size: int, seq_len: int, flags: list[str]) -> None:
     settings = {
         **{f"model.{key}": value for key, value in SHAPE.items()},
-        "data.type": "synthetic", "data.seq_len": seq_len, "train.batch_size": batch_size, "train.steps": STEPS,
-        "log.every": WARM_UP, "log.progress": "json", "hooks.first_step.type": f"{_HOOK}:FirstStep",
+        "data.type": "synthetic",
+        "data.seq_len": seq_len,
+        "train.batch_size": batch_size,
+        "train.steps": STEPS,
+        "log.every": WARM_UP,
+        "log.progress": "json",
+        "hooks.first_step.type": f"{_HOOK}:FirstStep",
     }
     ours = [
         sys.executable,

@@ -11,7 +11,7 @@ from easylaunch.cli import arguments
 from easylaunch.cli.arguments import Positional
 from easylaunch.config.fields import Kinds, fields_of, marker, named_sections, section_class
 from easylaunch.config.reference import class_doc, field_doc
-from easylaunch.config.values import choices, describe
+from easylaunch.config.values import choices, describe, is_switch
 from easylaunch.errors import UsageError
 from easylaunch.schema import Config
 
@@ -81,7 +81,7 @@ def _described(command: type) -> type:
 
 def _completes(hint: Any) -> Any:
     words = describe(hint)
-    options = ["true", "false"] if "true or false" in words else choices(hint)
+    options = ["true", "false"] * is_switch(hint) + choices(hint)
     return Literal[tuple(options)] if options else Path if "path" in words.lower() else str
 
 

@@ -140,7 +140,8 @@ def named_sections(hint: Any) -> Any | None:
     """For a table of named sections, such as the hooks, the hint of each."""
     base = unwrap(hint)[0]
     arguments = typing.get_args(base)
-    return arguments[1] if typing.get_origin(base) is dict and marker(arguments[1], Kinds) else None
+    is_named = typing.get_origin(base) is dict and marker(arguments[1], Kinds) is not None
+    return arguments[1] if is_named else None
 
 
 def is_component(value: Any) -> bool:

@@ -19,7 +19,8 @@ def find_kind(value: Any, kinds: Kinds, source: Source) -> type:
     """A ValueError's message reads on from the value."""
     value = " ".join(value) if isinstance(value, Words) else value
     if isinstance(value, str) and ":" in value:
-        value = _users_class(*value.rsplit(":", 1), source)
+        place, name = value.rsplit(":", 1)
+        value = _users_class(place, name, source)
     elif not isinstance(value, type):
         if (name := str(value).lower().replace("-", "_")) in kinds.built_in:
             return kinds.built_in[name]

@@ -62,7 +62,8 @@ def _default(value: Any, hint: Any) -> str:
 
 def placeholder(hint: Any) -> str:
     if options := choices(hint):
-        return "{" + ",".join(map(str, options)) + "}"
+        others = ["true", "false"] if is_switch(hint) else ["INT"] if "number" in describe(hint) else []
+        return "{" + ",".join(map(str, [*others, *options])) + "}"
     words = describe(hint).split(" or ")[0].removeprefix("a ")
     names = {"whole number": "INT", "list": "ITEM...", "table": "KEY=VALUE...", "any value": "VALUE"}
     return "[BOOL]" if is_switch(hint) else names.get(words, words.upper())

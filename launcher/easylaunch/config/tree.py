@@ -63,16 +63,16 @@ def settings(
             yield Setting(
                 (*key, name), value, field.default, implied, field.hint, marker(field.hint, Role) or role, owner
             )
-    for name, child in children(section):
-        hint = declared[name[0]].hint
+    for path, child in children(section):
+        hint = declared[path[0]].hint
         child_role = marker(hint, Role) or role
         if kinds := marker(named_sections(hint) or hint, Kinds):
             default = None if named_sections(hint) else next(iter(kinds.built_in))
             chosen = kind_name(type(child), kinds)
             yield Setting(
-                (*key, *name, "type"), chosen, default, None, kinds, kinds.type_role or child_role, type(child)
+                (*key, *path, "type"), chosen, default, None, kinds, kinds.type_role or child_role, type(child)
             )
-        yield from settings(child, (*key, *name), child_role, derived)
+        yield from settings(child, (*key, *path), child_role, derived)
 
 
 def derive(section: Any) -> Any:

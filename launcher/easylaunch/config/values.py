@@ -213,7 +213,8 @@ def describe(hint: Any) -> str:
     if len(options := alternatives(hint)) > 1:
         return " or ".join(dict.fromkeys(map(describe, options)))
     if (kind := _kind(base)) is Literal or (isinstance(kind, type) and issubclass(kind, enum.Enum)):
-        return "one of " + ", ".join(map(str, typing.get_args(base) or kind.__members__))
+        names = list(map(str, typing.get_args(base) or getattr(kind, "__members__", ())))
+        return f"one of {', '.join(names)}" if len(names) > 1 else names[0]
     if kind in _SEQUENCES + _MAPPINGS:
         return "a list" if kind in _SEQUENCES else "a table"
     return _NAMES.get(kind) or ("any value" if kind is Any else f"a {getattr(kind, '__name__', kind)}")

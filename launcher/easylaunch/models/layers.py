@@ -33,7 +33,9 @@ class Linear(nnx.Module):
         self.weight = _normal((outputs, inputs), std, dtype, rngs)
 
     def __call__(self, x: Array) -> Array:
-        return jnp.einsum("...i,oi->...o", x, self.weight[...].astype(x.dtype))
+        # As one matrix of tokens: with two axes to sum over, the weight's gradient would cost a transposed copy.
+        tokens = jnp.einsum("ti,oi->to", x.reshape(-1, x.shape[-1]), self.weight[...].astype(x.dtype))
+        return tokens.reshape(*x.shape[:-1], -1)
 
 
 class Embedding(nnx.Module):

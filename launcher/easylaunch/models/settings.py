@@ -78,8 +78,8 @@ class Transformer(Settings):
     """Attention back end. auto: blockwise."""
     remat: Execution[Literal["auto", "none", "selective", "full"]] = "auto"
     """What the backward pass recomputes to save memory. auto: selective on accelerators, none on a CPU."""
-    scan_layers: Execution[bool] = True
-    """Compile one group of layers and loop over it, instead of compiling every layer."""
+    scan_layers: Execution[bool | Literal["auto"]] = "auto"
+    """Compile one group of layers and loop over it. auto: yes, except for up to 8 layers on a CPU."""
 
     def derived(self) -> dict[str, Any]:
         shape = {
@@ -111,6 +111,7 @@ class Transformer(Settings):
             "attention": "blockwise",
             "dtype": "float32" if on_cpu else "bfloat16",
             "remat": "none" if on_cpu else "selective",
+            "scan_layers": not on_cpu or self.num_hidden_layers > 8,
         }
         chosen = {
             key: value if getattr(self, key) == "auto" else getattr(self, key) for key, value in automatic.items()

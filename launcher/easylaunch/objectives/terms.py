@@ -39,7 +39,7 @@ def _scalar(name: str, value: Any, kind: type) -> Array:
 
 
 def minimized(terms: Terms) -> list[tuple[Array, Array]]:
-    return list(terms.get("objective", terms["loss"]))
+    return list(terms["objective" if "objective" in terms else "loss"])
 
 
 def mean(pairs: list[tuple[Any, Any]]) -> Any:

@@ -123,7 +123,7 @@ class Layout:
             known |= {(member, self.shapes[name].shape[1:]): sharding for member in self.members(name)}
 
         def place(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
-            found = (known.get((getattr(part, "key", None), tuple(leaf.shape))) for part in reversed(path))
+            found = (known.get((getattr(part, "key", ""), tuple(leaf.shape))) for part in reversed(path))
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=next(filter(None, found), self.replicated))
 
         return jax.tree.map_with_path(place, tree)
@@ -147,7 +147,9 @@ class Layout:
                 leaves[path] = jax.random.split(own, math.prod(shape.shape)).reshape(shape.shape)
             else:
                 leaves[path] = jnp.zeros(shape.shape, shape.dtype)
-        state = nnx.from_flat_state({path: node.unflatten([leaves[path]]) for path, node in self._nodes.items()})
+        state = nnx.from_flat_state(
+            {path: jax.tree.unflatten(node, [leaves[path]]) for path, node in self._nodes.items()}
+        )
         model = nnx.merge(self._graph, state)
         model.eval() if key is None else model.train()
         return model

@@ -59,10 +59,10 @@ class Mesh(Settings):
     def create(self, context: "Context") -> "jax.sharding.Mesh":
         import jax
 
-        count, fixed = jax.device_count(), math.prod(size for size in self.sizes.values() if size != -1)
+        count, fixed = len(jax.devices()), math.prod(size for size in self.sizes.values() if size != -1)
         sizes = tuple(count // fixed if size == -1 else size for size in self.sizes.values())
         if math.prod(sizes) != count:
             shape = " × ".join(f"mesh.{axis} {size}" for axis, size in self.sizes.items())
             devices = f"{count} device{'s' * (count > 1)}"
             raise ConfigError(f"{shape} does not fit {devices}. Make the product {count}; one axis may be -1.")
-        return jax.make_mesh(sizes, AXES, axis_types=(jax.sharding.AxisType.Auto,) * len(AXES))
+        return jax.make_mesh(sizes, AXES, (jax.sharding.AxisType.Auto,) * len(AXES), devices=jax.devices())

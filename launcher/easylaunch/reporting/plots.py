@@ -3,6 +3,7 @@
 import html
 import io
 import warnings
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -19,7 +20,7 @@ _PANELS = {
     "Tokens per second": "perf/tokens_per_s",
 }
 _MOST_POINTS = 1000
-_STYLE = {"svg.fonttype": "none", "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: Any = {"svg.fonttype": "none", "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 _PAGE = """\
 <!doctype html>
 <html lang="en">

@@ -41,5 +41,5 @@ def join(stored: Any, array: Callable[[dict[str, Any], Any], Any], key: Any = No
         return jax.random.wrap_key_data(words) if isinstance(words, jax.Array) else words
     if "dict" in stored:
         return {join(name, array): join(item, array, name) for name, item in stored["dict"]}
-    items = [join(item, array) for item in stored.get("list", stored.get("tuple"))]
+    items = [join(item, array) for item in stored["list" if "list" in stored else "tuple"]]
     return items if "list" in stored else tuple(items)

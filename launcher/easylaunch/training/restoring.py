@@ -75,7 +75,7 @@ def restore_optimizer(saved: Saved, updater: Updater, weights: Weights, log: Log
         )
         found = {name: leaf for name, leaf in by_path(updater.initialize(weights)).items() if name not in there}
     found |= _read(saved, "optimizer", there)
-    return jax.tree.structure(updater.shapes).unflatten([found[name] for name in wanted])
+    return jax.tree.unflatten(jax.tree.structure(updater.shapes), [found[name] for name in wanted])
 
 
 def restore_hooks(saved: Saved, layout: Layout, names: Iterable[str]) -> dict[str, dict[str, Any]]:

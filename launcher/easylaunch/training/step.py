@@ -43,7 +43,7 @@ def _gradient(
         return terms(objective, layout.model(weights | frozen, keys[0]), rows | {"rng": keys})
 
     def count(shared: Any, rows: Batch) -> tuple[None, list[Array]]:
-        return None, [count for _, count in minimized(terms_of(*shared, rows=rows))]
+        return None, [count for _, count in minimized(terms_of(shared[0], shared[1], rows))]
 
     def share(weights: Weights, frozen: Weights, counts: list[Array] | None, rows: Batch) -> tuple[Array, Terms]:
         """These rows' part of the whole batch's loss."""

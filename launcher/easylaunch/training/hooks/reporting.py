@@ -4,8 +4,6 @@ import collections
 import numbers
 from typing import Any
 
-import jax
-
 from easylaunch.reporting.sinks import Sinks
 from easylaunch.runs.metrics import Line
 from easylaunch.training.run import Run
@@ -36,7 +34,7 @@ class Reporting:
     def write(self, run: Run, wait: bool = True) -> None:
         """A hook's metric may be an array that is still being computed. Unless `wait`, its line goes out later."""
         while self._waiting and (
-            wait or all(x.is_ready() for x in self._waiting[0].values() if isinstance(x, jax.Array))
+            wait or all(x.is_ready() for x in self._waiting[0].values() if hasattr(x, "is_ready"))
         ):
             line = self._waiting.popleft()
             plain = {str(key): value for key, raw in line.items() if (value := self._plain(run, key, raw)) is not None}

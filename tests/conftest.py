@@ -1,0 +1,53 @@
+import os
+import random
+
+import hypothesis
+import jax
+import pytest
+
+from easylaunch.cli.main import main
+
+jax.config.update("jax_num_cpu_devices", 8)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+_all_devices = jax.devices
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """One cache for the session, so each tiny model is compiled once."""
+    os.environ["EASYLAUNCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    """Each test works in an empty folder, beside a text of a few thousand bytes."""
+    monkeypatch.chdir(tmp_path)
+    words = random.Random(0).choices(["alpha", "beta", "gamma", "delta", "pi\n"], k=600)
+    (tmp_path / "text.txt").write_text(" ".join(words))
+    return tmp_path
+
+
+@pytest.fixture(autouse=True)
+def devices(monkeypatch):
+    """Runs see one of the 8 devices, until a test calls this with another count."""
+
+    def use(count):
+        monkeypatch.setattr(jax, "devices", lambda *backend: _all_devices(*backend)[:count])
+
+    use(1)
+    return use
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process. Gives the status, standard output and standard error."""
+
+    def run(*words):
+        capsys.readouterr()
+        return main([str(word) for word in words]), *capsys.readouterr()
+
+    return run

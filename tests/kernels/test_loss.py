@@ -1,0 +1,59 @@
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from easylaunch_kernels import cross_entropy, token_log_probs
+
+chance = np.random.default_rng(0)
+HIDDEN, HEAD = chance.normal(size=(3, 11, 8)).astype("f"), chance.normal(size=(50, 8)).astype("f")
+TARGETS, MASK = chance.integers(50, size=(3, 11)), chance.random((3, 11)) < 0.7
+
+
+def assert_close(ours, theirs):
+    for found, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("chunk_size", [1, 7, 64])
+def test_cross_entropy_with_z_loss_matches_optax(chunk_size):
+    def plain(hidden, head):
+        losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ head.T, TARGETS)
+        return jnp.sum(MASK * (losses + 0.1 * jax.nn.logsumexp(hidden @ head.T, -1) ** 2)) / 7
+
+    def chunked(hidden, head):
+        return cross_entropy(hidden, head, TARGETS, MASK, z_loss=0.1, chunk_size=chunk_size).total / 7
+
+    assert_close(*(jax.jit(jax.value_and_grad(loss, (0, 1)))(HIDDEN, HEAD) for loss in (chunked, plain)))
+    assert_close(chunked(HIDDEN, HEAD), plain(HIDDEN, HEAD))
+
+
+def test_accuracy_counts_the_trained_tokens_that_come_first():
+    targets = np.where(np.arange(11) % 2, (HIDDEN @ HEAD.T).argmax(-1), (HIDDEN @ HEAD.T).argmin(-1))
+    assert cross_entropy(HIDDEN, HEAD, targets, MASK).correct == MASK[:, 1::2].sum()
+
+
+def test_token_log_probs_match_the_whole_softmax():
+    def plain(hidden, head):
+        return -jnp.sum(MASK * optax.softmax_cross_entropy_with_integer_labels(hidden @ head.T, TARGETS))
+
+    def chunked(hidden, head):
+        return jnp.sum(MASK * token_log_probs(hidden, head, TARGETS, chunk_size=7))
+
+    assert_close(*(jax.jit(jax.value_and_grad(loss, (0, 1)))(HIDDEN, HEAD) for loss in (chunked, plain)))
+
+
+def test_the_whole_logits_are_never_held():
+    tokens, vocabulary = 4096, 32000
+    hidden, head = (jax.ShapeDtypeStruct((rows, 16), jnp.float32) for rows in (tokens, vocabulary))
+    gradient = jax.grad(lambda *xs: cross_entropy(*xs, jnp.zeros(tokens, int), jnp.ones(tokens)).total, (0, 1))
+    assert jax.jit(gradient).lower(hidden, head).compile().memory_analysis().temp_size_in_bytes < tokens * vocabulary
+
+
+def test_the_kernels_import_nothing_of_the_launcher():
+    code = "import sys, easylaunch_kernels; assert 'easylaunch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,95 @@
+"""A tiny run, and ways to look at it."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import easylaunch
+
+TINY = str(Path(__file__).with_name("tiny.toml"))
+COMMAND = [sys.executable, "-m", "easylaunch"]
+
+
+def config(**sections):
+    return easylaunch.load_config(TINY, **sections)
+
+
+def train(run_dir="run", **sections):
+    return easylaunch.train(config(run_dir=run_dir, **sections))
+
+
+def process(*words, **options):
+    return subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
+
+
+def _refuse(constant):
+    raise ValueError(f"{constant} is not JSON")
+
+
+def lines(run_dir="run"):
+    text = Path(run_dir, "metrics.jsonl").read_text()
+    return [json.loads(line, parse_constant=_refuse) for line in text.splitlines()]
+
+
+def curve(run_dir="run", key="train/loss"):
+    """By step. No step may have the key twice."""
+    points = [(line["step"], line[key]) for line in lines(run_dir) if key in line]
+    assert len(dict(points)) == len(points)
+    return dict(points)
+
+
+def record(run_dir="run"):
+    return json.loads(Path(run_dir, "run.json").read_text())
+
+
+def checkpoints(run_dir="run"):
+    return sorted(int(path.name) for path in Path(run_dir, "checkpoints").glob("*") if path.name.isdigit())
+
+
+def stored(run_dir, step, item="weights"):
+    """A checkpoint's arrays, read by Orbax alone."""
+    import orbax.checkpoint as ocp
+
+    path, reader = Path(run_dir, "checkpoints", str(step), item).absolute(), ocp.PyTreeCheckpointer()
+    names = reader.metadata(path).item_metadata.tree
+    return reader.restore(path, restore_args={name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names})
+
+
+def assert_same_bits(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if np.asarray(ours[name]).tobytes() != np.asarray(theirs[name]).tobytes()] == []
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def jsonl(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+@dataclass
+class Component:
+    """Any component, from a function of the context."""
+
+    make: Any = None
+
+    def create(self, context):
+        return self.make(context)
+
+
+def hook(**events):
+    return Component(lambda context: type("Hook", (), {name: staticmethod(call) for name, call in events.items()})())
+
+
+def signal_at(step, number=15):
+    """A hook that sends this process a signal just before it makes step `step`."""
+    import signal
+
+    return hook(on_step_start=lambda run: run.step + 1 == step and signal.raise_signal(number))
