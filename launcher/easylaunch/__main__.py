@@ -2,6 +2,6 @@
 
 import sys
 
-from easylaunch.cli.main import main
+from easylaunch.cli.process import run
 
-sys.exit(main())
+sys.exit(run())

@@ -1,6 +1,7 @@
 """How a dataclass declares its settings: roles, limits and kinds, all as `Annotated` markers."""
 
 import dataclasses
+import difflib
 import enum
 import functools
 import sys
@@ -9,6 +10,9 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Self, TypeVar
+
+from easylaunch.config.synonyms import SYNONYMS
+from easylaunch.errors import ConfigError
 
 T = TypeVar("T")
 
@@ -66,12 +70,23 @@ class Kinds:
     type_role: Role | None = None
 
 
+class UnknownKey(ConfigError, TypeError):
+    """A TypeError too, as Python's own complaint about a keyword is."""
+
+
 class Settings:
     """Base of the built-in dataclasses. It remembers its keywords, so a value counts as set even at its default."""
 
     _given: frozenset[str]
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        names = list(getattr(cls, "__dataclass_fields__", ()))
+        if unknown := [name for name in keywords if name not in names]:
+            near = difflib.get_close_matches(
+                unknown[0], [*names, *(one for one in SYNONYMS if SYNONYMS[one] in names)], 1
+            )
+            advice = f"Did you mean {SYNONYMS.get(near[0], near[0])}?" if near else f"It has: {', '.join(names)}."
+            raise UnknownKey(f"{cls.__name__} has no key {unknown[0]}. {advice}")
         self = super().__new__(cls)
         positional = [field.name for field in _fields(cls) if not field.kw_only][: len(args)]
         object.__setattr__(self, "_given", frozenset([*positional, *keywords]))

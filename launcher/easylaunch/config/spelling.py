@@ -5,25 +5,7 @@ from collections.abc import Iterator
 
 from easylaunch.config.fields import Kinds, fields_of, marker, named_sections, section_class
 from easylaunch.config.layers import Key
-
-# What other trainers call a key.
-_SYNONYMS = {
-    "learning_rate": "lr",
-    "beta1": "b1",
-    "beta2": "b2",
-    "max_steps": "steps",
-    "num_train_epochs": "epochs",
-    "max_length": "seq_len",
-    "max_seq_length": "seq_len",
-    "block_size": "seq_len",
-    "max_grad_norm": "clip_norm",
-    "grad_clip": "clip_norm",
-    "output_dir": "run_dir",
-    "num_layers": "num_hidden_layers",
-    "num_heads": "num_attention_heads",
-    "gradient_accumulation_steps": "micro_batch_size",
-    "gradient_checkpointing": "remat",
-}
+from easylaunch.config.synonyms import SYNONYMS
 
 
 def _keys(cls: type, key: Key = (), kind: str | None = None) -> Iterator[tuple[Key, str | None]]:
@@ -39,7 +21,7 @@ def _keys(cls: type, key: Key = (), kind: str | None = None) -> Iterator[tuple[K
 
 
 def _likeness(written: str, name: str) -> float:
-    spellings = [name, *(other for other, ours in _SYNONYMS.items() if ours == name)]
+    spellings = [name, *(other for other, ours in SYNONYMS.items() if ours == name)]
     return max(difflib.SequenceMatcher(None, written.lower().replace("-", "_"), one).ratio() for one in spellings)
 
 

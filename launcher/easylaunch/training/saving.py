@@ -4,9 +4,11 @@ A checkpoint has the items `weights`, `optimizer` and `hooks`, each a flat table
 """
 
 import dataclasses
+import glob
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,7 +27,9 @@ def by_path(tree: Any) -> dict[str, Any]:
 
 
 class Saver:
-    def __init__(self) -> None:
+    def __init__(self, folder: Path) -> None:
+        # Orbax finds the parts of its compact format by a glob. In a folder like `lr[3]` it would find none, silently.
+        self._compact = not glob.has_magic(str(folder))
         self._worker = ThreadPoolExecutor(1, "checkpoint")
         self._pending: tuple[Saved, Future[None]] | None = None
 
@@ -33,7 +37,11 @@ class Saver:
     def _orbax(self) -> Any:
         import orbax.checkpoint as ocp
 
-        return ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        handlers = ocp.DefaultCheckpointHandlerRegistry()
+        handlers.add("facts", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+        for item in ("weights", "optimizer", "hooks"):
+            handlers.add(item, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(use_ocdbt=self._compact))
+        return ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
 
     def save(self, target: Saved, state: State, facts: dict[str, Any], afterwards: Callable[[], None]) -> None:
         """Returns once the arrays are on the host. `afterwards` runs when the checkpoint is whole."""

@@ -1,0 +1,108 @@
+import os
+import pty
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tiny
+from easylaunch.cli.commands import COMMANDS
+
+PROBE = """
+import sys
+from easylaunch.cli.main import main
+status = main(sys.argv[1:])
+print(status, sorted({"jax", "datasets", "transformers", "flax", "optax", "torch"} & set(sys.modules)))
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("--help", 0),
+        ("train --help", 0),
+        ("train --config shakespeare --help", 0),
+        ("config --config custom_optimizer --explain", 0),
+        ("train --config quickstart --optimizer.learnig_rate 1", 2),
+        ("train --data.path missing.txt", 2),
+        ("train --config quickstart --train.fork_from missing", 2),
+        ("resume missing", 2),
+        ("eval --config tiny", 2),
+    ],
+)
+def test_help_and_mistakes_import_nothing_heavy_and_create_nothing(words, status, workplace):
+    environment = os.environ | {"HOME": str(workplace), "EASYLAUNCH_CACHE": str(workplace / "cache")}
+    done = subprocess.run(
+        [sys.executable, "-c", PROBE, *words.split()], capture_output=True, text=True, env=environment
+    )
+    assert done.stdout.splitlines()[-1] == f"{status} []" and os.listdir() == ["text.txt"]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_has_help(name, cli):
+    assert name in cli("--help")[1] and cli(*name.split(), "-h")[1].startswith(f"usage: easylaunch {name}")
+
+
+def test_help_is_grouped_and_shows_the_chosen_types_fields_and_values(cli):
+    out = " ".join(cli("train", "--config", "quickstart", "--help")[1].split())
+    assert (
+        "optimizer: Orthogonalized" in out and "--optimizer.momentum" in out and "(default: 0.0003; now: 0.006)" in out
+    )
+    assert "--optimizer.momentum" not in cli("train", "--help")[1]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("trian", "Did you mean train?"),
+        ("train quickstart", "Did you mean --config quickstart?"),
+        ("train --overwirte", "Did you mean --overwrite?"),
+        ("train --config", "needs a file"),
+        ("train --optimizer.lr", "needs a number"),
+        ("resume", "RUN is missing"),
+        ("data preview --rows 0", "--rows 0 must be at least 1"),
+        ("report . --ot x", "Did you mean --out?"),
+        ("completion powershell", "Use one of bash"),
+    ],
+)
+def test_usage_errors(words, message, cli):
+    status, _, err = cli(*words.split())
+    assert status == 2 and message in err
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("tr", "train"),
+        ("data prev", "preview"),
+        ("train --optimizer.weight_d", "--optimizer.weight_decay"),
+        ("train --model.remat sel", "selective"),
+    ],
+)
+def test_bash_completes_commands_keys_and_choices(typed, offered):
+    script = tiny.process("completion", "bash").stdout
+    function, words = re.search(r"complete .*-F (\S+)", script)[1], ["easylaunch", *typed.split()]
+    ask = f'COMP_WORDS=({shlex.join(words)}); COMP_CWORD={len(words) - 1}; {function}; echo "${{COMPREPLY[@]}}"'
+    Path("ask.sh").write_text(f"{script}\n{ask}")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    assert offered in subprocess.run(["bash", "ask.sh"], capture_output=True, text=True, env=environment).stdout.split()
+
+
+def test_a_terminal_gets_a_bar_and_a_pipe_gets_only_the_result():
+    ours, theirs = pty.openpty()
+    command = [*tiny.COMMAND, "train", "--config", tiny.TINY, "--run-dir", "run", "--train.steps", "20"]
+    shown = b""
+    with subprocess.Popen(
+        command, stderr=theirs, stdout=subprocess.PIPE, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    ) as trainer:
+        os.close(theirs)
+        try:
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+        except OSError:  # The other end has closed.
+            os.close(ours)
+        assert trainer.stdout.read().decode() == f"{Path('run').absolute()}\n"
+    assert re.search(r"Training .*━.* \d+/20  loss [\d.]+  \S+ tokens/s  MFU", shown.decode())

@@ -1,0 +1,47 @@
+import html.parser
+import re
+from pathlib import Path
+
+import tiny
+from easylaunch.reporting.plots import _thinned
+
+ODD = "_<script>$x^{$ & b"
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_report_shows_what_differs_and_stands_alone(cli):
+    tiny.train("runs/a")
+    tiny.train(f"runs/{ODD}", optimizer={"lr": 0.02})
+    status, out, _ = cli("report", "runs/a", f"runs/{ODD}")
+    rows = {cells[0]: cells[1:] for line in out.splitlines() if (cells := re.split(r"  +", line))}
+    assert status == 0 and rows["run"] == ["a", ODD] and rows["optimizer.lr"] == ["0.01", "0.02"]
+    assert [key for key in rows if "." in key] == ["optimizer.lr"] and rows["train/loss"][
+        0
+    ] == f"{tiny.curve('runs/a')[6]:.4f}"
+    page = Page(Path("report.html").read_text())
+    assert (
+        page.tags.count("svg") == 4 and "script" not in page.tags and ODD in page.text and "Gradient norm" in page.text
+    )
+    assert all(link.startswith(("#", "data:")) for link in page.links)
+    assert cli("report", "runs/a", f"runs/{ODD}", "--out", "a.png")[0] == 0 and Path("a.png").read_bytes().startswith(
+        b"\x89PNG"
+    )
+    assert cli("report", "runs/a", "--out", "a.pdf")[0] == cli("report", "runs")[0] == 2
+
+
+def test_a_long_curve_is_thinned_but_keeps_its_spike():
+    steps, values = _thinned(list(range(100_000)), [9.0 if step == 54_321 else 1.0 for step in range(100_000)])
+    assert len(steps) <= 1000 and values[steps.index(54_321)] == 9
