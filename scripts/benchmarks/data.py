@@ -41,9 +41,9 @@ def _loader_speed(path: str, cache: Path, batch_size: int, seq_len: int) -> floa
 def measure() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        files = {size: _corpus(folder / f"{size}.jsonl", size) for size in (0.001, 10, 100, 1000)}
-        measured([*_COMMAND, "tokenizer", str(folder / "bpe"), "--data.path", files[10]])
-        for label, tokenizer, small in (("bytes", "bytes", 100), ("BPE", str(folder / "bpe"), 10)):
+        files = {size: _corpus(folder / f"{size}.jsonl", size) for size in (0.001, 30, 100, 300, 1000)}
+        measured([*_COMMAND, "tokenizer", str(folder / "bpe"), "--data.path", files[30]])
+        for label, tokenizer, small in (("bytes", "bytes", 100), ("BPE", str(folder / "bpe"), 30)):
             prepare = [*_COMMAND, "prepare", "--data.tokenizer", tokenizer, "--data.path"]
             empty, one, ten = (measured([*prepare, files[size]]) for size in (0.001, small, 10 * small))
             print(f"data prepare, {label}: start-up {empty.seconds:.1f} s")

@@ -2,18 +2,15 @@
 
 import numpy as np
 
-from easylaunch.data.cache import UNTRAINED
 from easylaunch.data.text import Part
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
-_CHUNK = 1 << 20
 
 
 def describe(part: Part, seq_len: int, packing: bool) -> dict[str, str]:
     lengths = np.diff(part.starts)
     marks = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
-    chunks = (part.corpus.tokens[at : min(at + _CHUNK, part.end)] for at in range(part.begin + 1, part.end, _CHUNK))
-    trained = sum(int(np.count_nonzero(chunk < UNTRAINED)) for chunk in chunks)
+    trained = sum(part.target_counts())
     rows, other_rows = (len(part.rows(seq_len, packed)) for packed in (packing, not packing))
     other = f"{trained / (other_rows * seq_len):.1%} with packing {'off' if packing else 'on'}"
     return {

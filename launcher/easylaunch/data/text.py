@@ -19,6 +19,8 @@ from easylaunch.data.sources import Source, find_sources
 from easylaunch.errors import ConfigError, DataError
 from easylaunch.reporting.log import Log
 
+_STRETCH = 1 << 20
+
 
 class Part(NamedTuple):
     """The documents of a corpus that lie between two of its tokens."""
@@ -36,9 +38,11 @@ class Part(NamedTuple):
     def rows(self, seq_len: int, packing: bool) -> TokenRows:
         return TokenRows(self.corpus.tokens, np.array([self.begin, self.end]) if packing else self.starts, seq_len)
 
-    def has_targets(self) -> bool:
-        chunks = range(self.begin + 1, self.end, 1 << 16)
-        return any((self.corpus.tokens[at : min(at + (1 << 16), self.end)] < UNTRAINED).any() for at in chunks)
+    def target_counts(self) -> Iterator[int]:
+        """The trained tokens in each stretch. Read from the file, since mapped pages would add up in memory."""
+        for at in range(self.begin + 1, self.end, _STRETCH):
+            words = np.fromfile(self.corpus.folder / "tokens.bin", "<u4", min(_STRETCH, self.end - at), offset=4 * at)
+            yield int(np.count_nonzero(words < UNTRAINED))
 
 
 def _paths(settings: Text, training: bool) -> dict[str, Any]:
@@ -110,7 +114,7 @@ def parts(settings: Text, context: Context) -> dict[str, Part]:
         key = "data.path" if settings.eval_split else "data.eval_path"
         found["eval"] = _whole(settings, context, _sources(settings, key, settings.eval_split), key)
     for name, part in found.items():
-        if not part.has_targets():
+        if not any(part.target_counts()):
             raise DataError(f"The {name} data has no token to predict. It needs a document of two or more tokens.")
     return found
 
