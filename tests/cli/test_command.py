@@ -106,3 +106,9 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_only_the_result():
             os.close(ours)
         assert trainer.stdout.read().decode() == f"{Path('run').absolute()}\n"
     assert re.search(r"Training .*━.* \d+/20  loss [\d.]+  \S+ tokens/s  MFU", shown.decode())
+
+
+def test_results_are_utf_8_in_any_locale():
+    environment = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    Path("a.toml").write_text('data.subset = "é"', "utf-8")
+    assert 'subset = "é"' in tiny.process("config", "--config", "a.toml", env=environment, encoding="utf-8").stdout

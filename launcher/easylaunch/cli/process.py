@@ -1,5 +1,6 @@
 """The command's entry point. Settings of the whole process are made here, and never by the library."""
 
+import io
 import sys
 from typing import Any
 
@@ -14,4 +15,6 @@ def _unraisable(event: Any) -> None:
 
 def run() -> int:
     sys.unraisablehook = _unraisable
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Results are TOML, JSON and paths, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     return main()

@@ -54,7 +54,9 @@ def rows(path: str, name: str, form: str, columns: Sequence[str]) -> Iterator[Ro
 
 
 def _bad_json(name: str, line: int, error: json.JSONDecodeError) -> DataError:
-    return DataError(f"{name}, line {line}: not valid JSON ({error.msg.removesuffix(' at')}). Mend or remove the row.")
+    near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+    fault = f"not valid JSON ({error.msg.removesuffix(' at')}) near {near!r}"
+    return DataError(f"{name}, line {line}: {fault}. Mend or remove the row.")
 
 
 def _json_lines(text: Iterable[str], name: str) -> Iterator[Row]:
