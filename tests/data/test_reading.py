@@ -6,6 +6,7 @@ import gzip
 import http.server
 import io
 import json
+import re
 import threading
 from pathlib import Path
 
@@ -57,6 +58,7 @@ FILES = {
     "strings.json": json.dumps(TEXTS),
     "a.csv": table(),
     "semicolons.csv": table(";"),
+    "spaced.csv": re.sub(r"(?m)^(id|\d),", r"\1, ", table()),
     "a.tsv": table("\t"),
     "title.csv": "Export of texts, 2026\n\n" + table(header=("ID", " TEXT ")) + ",\n\n",
     "bom.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),

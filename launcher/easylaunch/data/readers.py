@@ -132,7 +132,12 @@ def _table(text: Iterator[str], name: str, delimiters: str, columns: Sequence[st
     if not "".join(head).strip():
         return
     skipped, delimiter, header = _find_header(head, name, delimiters, columns)
-    reader = csv.reader(itertools.chain(head[skipped:], text), delimiter=delimiter, strict=True)
+    # Spaces after the delimiter are layout if the header has them, and text if it does not.
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    header = next(csv.reader([head[skipped - 1]], delimiter=delimiter, skipinitialspace=spaced))[: len(header)]
+    reader = csv.reader(
+        itertools.chain(head[skipped:], text), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     limit = csv.field_size_limit(2**31 - 1)
     where = f"{name}, line {skipped + 1}"
     try:
