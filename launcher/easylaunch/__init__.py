@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from easylaunch.config.fields import Execution, Settings, Tunable, replace
+from easylaunch.config.fields import Execution, Fixed, Settings, Tunable, replace
 from easylaunch.context import Context
 from easylaunch.data.settings import Synthetic, Text
 from easylaunch.errors import ConfigError, DataError, Error, RunError, TrainingError, UsageError
@@ -37,7 +37,7 @@ _ON_DEMAND = {
 
 __all__ = [
     "EMA", "SGD", "Adafactor", "AdamW", "Checkpoint", "Config", "ConfigError", "Constant", "Context", "Cosine", "Data",
-    "DataError", "EarlyStopping", "Error", "Eval", "Execution", "Linear", "Lion", "Logging", "Mesh", "Muon",
+    "DataError", "EarlyStopping", "Error", "Eval", "Execution", "Fixed", "Linear", "Lion", "Logging", "Mesh", "Muon",
     "NextToken", "Optimizer", "Result", "RopeScaling", "Run", "RunError", "Scheduler", "Settings", "Sqrt", "State",
     "Synthetic", "Text", "Train", "TrainingError", "Transformer", "Tunable", "UsageError", "Wandb", "evaluate",
     "load_config", "replace", "resume", "train",

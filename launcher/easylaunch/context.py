@@ -26,7 +26,7 @@ class Context:
     training: bool = True
     """False when only evaluating, so that only the evaluation data is needed."""
     saved_tokenizer: Path | None = None
-    """The run's own copy, which stands in for a tokenizer that is not a folder on this machine."""
+    """A run's own copy, which stands in for the tokenizer that the config names."""
     choices: dict[str, Any] = field(default_factory=dict)
     """What components chose for "auto". It goes into run.json."""
 
@@ -60,6 +60,4 @@ class Context:
         from easylaunch.data.tokenizer import load_tokenizer
 
         name = getattr(self.config.data, "tokenizer", "bytes")
-        if name != "bytes" and self.saved_tokenizer and not Path(name).exists():
-            name = str(self.saved_tokenizer)
-        return load_tokenizer(name)
+        return load_tokenizer(str(self.saved_tokenizer) if self.saved_tokenizer else name)

@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from easylaunch.config import modules
+from easylaunch.config.code import importable
 from easylaunch.config.fields import replace
 from easylaunch.config.merge import Resolved
 from easylaunch.config.units import seconds
 from easylaunch.context import Context
-from easylaunch.errors import ConfigError, DataError, Error, UsageError
+from easylaunch.errors import ConfigError, DataError, Error, RunError, UsageError
 from easylaunch.loading import resolve, resolve_run
 from easylaunch.reporting.log import Log
-from easylaunch.runs.folder import TOKENIZER, RunFolder
+from easylaunch.runs.folder import RunFolder
 from easylaunch.runs.metrics import latest, read_metrics
 from easylaunch.runs.visit import Visit
 from easylaunch.schema import Config
@@ -81,14 +82,14 @@ def launch(resolved: Resolved[Config], *, overwrite: bool = False, resuming: boo
     assert config.run_dir is not None
     folder, limit = RunFolder(config.run_dir), config.train.time_limit
     signals = Signals(seconds(limit) if limit else None, started)
-    with signals, Log(config.log.progress, config.debug) as log, folder.claimed():
+    with signals, Log(config.log.progress, config.debug) as log, folder.claimed(), importable(resolved):
         visit = Visit.open(folder, resolved, overwrite=overwrite, resuming=resuming)
         if not visit.is_finished and hasattr(config.data, "check"):
             config.data.check(training=True)
         for notice in resolved.notices:
             log.info(notice)
-        saved_tokenizer = folder.path / TOKENIZER if visit.previous and folder.has(TOKENIZER) else None
-        context = Context(config, log, saved_tokenizer=saved_tokenizer)
+        context = Context(config, log)
+        context.saved_tokenizer = folder.tokenizer_for(config.data, always=resuming) if visit.previous else None
         try:
             return _finished(visit, context) if visit.is_finished else _train(visit, context, signals, clock)
         except Interrupted:
@@ -103,28 +104,35 @@ def launch(resolved: Resolved[Config], *, overwrite: bool = False, resuming: boo
 
 def _finished(visit: Visit, context: Context) -> Result:
     folder, saved = visit.folder, visit.checkpoint()
-    moved = any(change.key.startswith("data.") for change in visit.changes)
+    moved = visit.changed("data.")
     with contextlib.nullcontext() if moved else contextlib.suppress(DataError):  # Its data may be long gone.
         visit.identify_data(context)
     for change in visit.sources.changes((visit.previous or {}).get("sources", {}), going_on=False):
         context.log.warning(change)
+    if ignored := [str(change) for change in visit.changes if not change.key.startswith(("log.", "train.time_limit"))]:
+        advice = "For a new run with them, give another --run-dir."
+        context.log.warning(f"Nothing is trained, so these changes do nothing: {'; '.join(ignored)}. {advice}")
     step, run = (visit.previous or {})["step"], shlex.quote(str(folder))
     context.log.info(f"{folder} is finished, at step {step}. To train on: easylaunch resume {run} --train.steps N")
 
     def state() -> "State | None":
         from easylaunch.training.session import final_state
 
-        with context.log:
+        with context.log, importable(visit.resolved):
             return final_state(context, saved) if saved else None
 
     return Result(folder.path, "finished", step, latest(read_metrics(folder)), None, state)
 
 
 def _train(visit: Visit, context: Context, signals: Signals, clock: Clock) -> Result:
+    if not visit.checkpoint():
+        if step := (visit.previous or {}).get("step"):
+            advice = "Restore them, or start again with `train --overwrite`."
+            raise RunError(f"{visit.folder} had reached step {step}, but its checkpoints are gone. {advice}")
+        if fork := visit.fork():
+            context.saved_tokenizer = context.saved_tokenizer or fork.folder.tokenizer_for(context.config.data)
     with signals.raising():
         visit.identify_data(context)
-    if not visit.checkpoint():
-        visit.fork()
     from easylaunch.training.session import train_in
 
     run, metrics = train_in(visit, context, signals, clock)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from easylaunch.config.code import importable
 from easylaunch.config.merge import Resolved
 from easylaunch.config.values import Words
 from easylaunch.context import Context
@@ -11,7 +12,6 @@ from easylaunch.errors import ConfigError
 from easylaunch.loading import resolve, resolve_run
 from easylaunch.reporting.log import Log
 from easylaunch.runs.checkpoints import Saved, find_checkpoint
-from easylaunch.runs.folder import TOKENIZER
 from easylaunch.schema import Config
 
 
@@ -43,12 +43,14 @@ def _score(resolved: Resolved[Config], saved: Saved | None, own: bool) -> dict[s
     from easylaunch.training.state import State
 
     config = resolved.config
-    with Log(config.log.progress, config.debug) as log, assembly.on_devices():
+    with Log(config.log.progress, config.debug) as log, assembly.on_devices(), importable(resolved):
         for notice in resolved.notices:
             log.info(notice)
         context = Context(config, log, training=False)
-        if saved and own and saved.folder.has(TOKENIZER) and len(resolved.history.get(("data", "tokenizer"), ())) == 1:
-            context.saved_tokenizer = saved.folder.path / TOKENIZER
+        if saved:
+            context.saved_tokenizer = saved.folder.tokenizer_for(config.data, always=own)
+        if saved and saved.caveat:
+            log.warning(saved.caveat)
         assembly.check_batch(context)
         if (rows := assembly.create_data(context).eval) is None:
             raise ConfigError("There is nothing to evaluate. Set data.eval_path or data.eval_fraction.")

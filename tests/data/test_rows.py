@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
-from easylaunch import Context, load_config
+from easylaunch import Context, DataError, load_config
 from easylaunch.data.batches import Loader
 from easylaunch.data.order import rows_at
 from easylaunch.reporting.log import Log
@@ -124,3 +124,18 @@ def test_a_damaged_cache_is_built_again():
     expected = everything(data_of(path="text.txt", cache_dir="cache").train)["inputs"].copy()
     next(Path("cache").rglob("tokens.bin")).write_bytes(b"1234")
     assert np.array_equal(everything(data_of(path="text.txt", cache_dir="cache").train)["inputs"], expected)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"input_ids": [1, 264, 3]}, "row 1: input_ids has an id outside the vocabulary of 264"),
+        ({"labels": [2, 3, -100]}, "row 1: each label must be its own token's id"),
+        ({"input_ids": [1, 2]}, "row 1: every row must be a dict of arrays with the shapes of row 0"),
+    ],
+)
+def test_a_users_own_rows_are_checked_like_a_files(row, message):
+    good = {"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}
+    with pytest.raises(DataError, match=message):
+        tiny.train(data=tiny.Component(lambda _: [good, good | row]))
+    assert not Path("run").exists()

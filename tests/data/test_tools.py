@@ -55,7 +55,12 @@ def test_a_trained_tokenizer_loads_in_transformers_and_here_with_the_same_ids(cl
 def test_a_run_keeps_its_tokenizer(cli):
     cli("data", "tokenizer", "bpe", "--data.path", "text.txt", "--vocab-size", 264)
     assert cli("train", "--config", tiny.TINY, "--run-dir", "run", "--data.tokenizer", "bpe")[0] == 0
+    loss = cli("eval", "run", "--data.eval_path", "text.txt")[1]
     shutil.rmtree("bpe")
+    assert cli("train", "--config", "run/config.toml", "--train.fork_from", "run", "--train.steps", 1)[0] == 0
+    cli("data", "tokenizer", "bpe", "--config", "quickstart", "--vocab-size", 264)
+    assert cli("eval", "run", "--data.eval_path", "text.txt")[1] == loss
+    assert cli("train", "--config", tiny.TINY, "--run-dir", "run", "--data.tokenizer", "bpe")[0] == 2
     assert cli("resume", "run", "--train.steps", 7)[0] == cli("eval", "run", "--data.eval_path", "text.txt")[0] == 0
 
 

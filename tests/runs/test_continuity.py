@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,7 @@ def test_another_rate_in_the_same_folder_is_refused_and_the_offer_works(stopped,
 def test_execution_settings_just_apply(stopped, cli):
     status, _, err = cli(*RUN, "--checkpoint.every", "1", "--train.micro_batch_size", "2")
     assert status == 0 and 'Changed train.micro_batch_size: "auto" → 2' in err and tiny.checkpoints() == [4, 5, 6]
+    assert err.count("Changed") == 2
 
 
 @pytest.mark.parametrize(
@@ -105,7 +107,10 @@ def test_overwrite_replaces_the_run_only_once_the_new_one_is_sound(stopped, cli)
     assert tiny.checkpoints() == [2] and list(tiny.curve()) == [1, 2] and Path("run/notes.txt").exists()
 
 
-@pytest.mark.parametrize(("stranger", "flags"), [("checkpoints/900/x", []), ("config.toml", ["--overwrite"])])
+@pytest.mark.parametrize(
+    ("stranger", "flags"),
+    [("checkpoints/900/x", []), ("checkpoints/model.pt", ["--overwrite"]), ("config.toml", ["--overwrite"])],
+)
 def test_files_that_are_no_runs_are_left_alone(stranger, flags, cli):
     Path("run", stranger).parent.mkdir(parents=True)
     Path("run", stranger).write_text("mine")
@@ -171,3 +176,29 @@ def test_a_change_to_the_recipe_is_reported_and_the_old_source_is_kept(cli):
     assert "has changed" not in cli("resume", "run")[2]
     assert tiny.curve(key="version") == {1: 1, 2: 1, 3: 2, 4: 2}
     assert Path("run/sources/recipe.py.until-2").read_text() == RECIPE
+
+
+def test_an_overwritten_run_comes_back_if_the_new_one_fails_before_its_first_step(stopped):
+    before, broken = tiny.snapshot("run"), tiny.hook(on_step_start=lambda run: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        easylaunch.train(tiny.config(run_dir="run", hooks={"broken": broken}), overwrite=True)
+    assert tiny.snapshot("run") == before
+
+
+def test_a_run_whose_checkpoints_are_gone_keeps_its_history(stopped, cli):
+    shutil.rmtree("run/checkpoints")
+    status, _, err = cli(*RUN)
+    assert status == 2 and "checkpoints are gone" in err and list(tiny.curve()) == [1, 2, 3]
+
+
+def test_a_finished_run_says_which_changes_do_nothing(cli):
+    tiny.train(hooks={"ema": {"type": "ema"}})
+    assert 'do nothing: hooks.ema.type: "ema" → "none"' in cli(*RUN)[2]
+    assert "--optimizer.lr 0.1 --train.steps MORE" in cli(*RUN, "--optimizer.lr", 0.1)[2]
+    assert "--train.fork_from" in cli("resume", "run@6")[2]
+
+
+def test_a_run_that_a_hook_ended_goes_on_without_that_hook():
+    assert tiny.train(hooks={"end": tiny.hook(on_step_end=lambda run: run.step == 2 and run.stop())}).step == 2
+    assert tiny.train(hooks={"stop": tiny.hook(on_start=lambda run: signal.raise_signal(15))}).status == "stopped"
+    assert tiny.train().step == 6

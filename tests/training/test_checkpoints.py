@@ -188,3 +188,9 @@ def test_a_fork_with_another_optimizer_starts_that_fresh(capsys):
     tiny.train("parent")
     assert tiny.train(train={"fork_from": "parent"}, optimizer={"type": "lion"}).state.optimizer.count == 6
     assert "no state for this optimizer" in capsys.readouterr().err
+
+
+def test_a_fork_names_the_model_settings_that_differ_though_the_shapes_fit(capsys):
+    tiny.train("parent")
+    tiny.train(train={"fork_from": "parent", "steps": 1}, model={"rope_theta": 500})
+    assert "another model.rope_theta: 10000.0 → 500.0" in capsys.readouterr().err

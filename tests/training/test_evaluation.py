@@ -1,5 +1,6 @@
 import json
 import signal
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -57,7 +58,8 @@ def test_eval_without_a_run_needs_only_the_evaluation_data(cli, workplace):
 
 @pytest.mark.parametrize("step", [2, 6])
 def test_an_evaluation_that_a_signal_cuts_short_is_made_on_resume(step, monkeypatch):
-    sections = {"data": {"eval_fraction": 0.1}, "eval": {"every": 2}}
+    watch = easylaunch.EarlyStopping(metric="train/loss", patience=9)
+    sections = {"data": {"eval_fraction": 0.1}, "eval": {"every": 2}, "hooks": {"watch": watch}}
     tiny.train("whole", **sections)
     batches, calls = evaluation.evaluation_batches, []
 
@@ -74,3 +76,10 @@ def test_an_evaluation_that_a_signal_cuts_short_is_made_on_resume(step, monkeypa
     assert (result.status, tiny.checkpoints()) == ("stopped", [step]) and step not in tiny.curve(key="eval/loss")
     assert easylaunch.resume("run").status == "finished"
     assert tiny.curve(key="eval/loss") == tiny.curve("whole", "eval/loss") and tiny.curve() == tiny.curve("whole")
+
+
+def test_best_warns_when_the_best_step_was_not_kept(cli):
+    score = tiny.hook(on_eval=lambda run: run.metrics.update({"eval/loss": run.step}))
+    tiny.train(data={"eval_fraction": 0.1}, eval={"every": 2}, hooks={"score": score})
+    Path("run/config.toml").write_text(Path("run/config.toml").read_text().split("[hooks")[0])
+    assert "Step 2 had the lowest eval/loss, but was not kept" in cli("eval", "run@best")[2]

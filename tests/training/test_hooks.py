@@ -27,7 +27,7 @@ def test_the_loop_runs_a_few_steps_ahead_and_no_more_even_with_a_hooks_array_to_
         run.metrics["norm"] = run.state.weights[NORM].sum()
 
     result = tiny.train(train={"steps": 8}, log={"every": 5}, hooks={"measure": tiny.hook(on_step_end=measure)})
-    assert ahead == [1, RUN_AHEAD, RUN_AHEAD, RUN_AHEAD, 0, 1, RUN_AHEAD, 0]
+    assert ahead == [0, 1, RUN_AHEAD, RUN_AHEAD, 0, 1, RUN_AHEAD, 0]
     assert (
         list(tiny.curve(key="norm")) == list(range(1, 9)) and result.metrics["norm"] == result.state.weights[NORM].sum()
     )
@@ -108,3 +108,19 @@ def test_metrics_stay_strict_json_and_one_that_is_no_number_warns_once(capsys):
     tiny.train(hooks={"odd": odd}, log={"tensorboard": True})
     assert [(line["nan"], line["text"]) for line in tiny.lines()] == [(None, "a\nb")] * 6
     assert capsys.readouterr().err.count("warning:") == 1
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        {"on_end": lambda run: 1 / 0},
+        {"on_eval": lambda run: 1 / 0},
+        {"on_eval": lambda run: run.hook_state.update(seen=set())},
+    ],
+)
+def test_an_error_after_the_last_step_loses_no_step(events):
+    with pytest.raises((ZeroDivisionError, easylaunch.TrainingError)):
+        tiny.train(data={"eval_fraction": 0.1}, hooks={"broken": tiny.hook(**events)})
+    assert tiny.checkpoints() == [6] and tiny.record()["status"] == "failed"
+    assert tiny.train(data={"eval_fraction": 0.1}).status == "finished"
+    assert list(tiny.curve()) == list(range(1, 7)) and list(tiny.curve(key="eval/loss")) == [6]

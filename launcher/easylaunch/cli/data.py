@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from easylaunch.cli.arguments import Layers, Positional
+from easylaunch.config.code import importable
 from easylaunch.config.fields import Bounds
 from easylaunch.config.units import Count
 from easylaunch.context import Context
@@ -19,7 +20,7 @@ from easylaunch.reporting.log import Log
 def _context(layers: Layers) -> Iterator[Context]:
     resolved = layers.resolve()
     config = resolved.config
-    with Log(config.log.progress, config.debug) as log:
+    with Log(config.log.progress, config.debug) as log, importable(resolved):
         for notice in resolved.notices:
             log.info(notice)
         only_eval = isinstance(config.data, Text) and config.data.path is None and config.data.eval_path is not None

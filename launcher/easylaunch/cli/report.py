@@ -22,7 +22,7 @@ class Report:
         kind = self.out.lower().rsplit(".", 1)[-1]
         if kind not in ("html", "htm", "png") and self.out.lower() != "none":
             raise UsageError(f"--out {self.out} must end in .html or .png.")
-        runs = load_runs(self.runs)
+        runs = load_runs(self.runs, lambda fault: print(f"warning: {fault}", file=sys.stderr))
         print(table_text(table(runs)))
         if self.out.lower() != "none":
             from easylaunch.reporting import plots

@@ -39,7 +39,8 @@ def find_kind(value: Any, kinds: Kinds, source: Source) -> type:
 def folders_for(source: Source) -> list[str]:
     """Where to look for a Python file that a config names. A run's saved config means its own copies."""
     folder = os.path.dirname(source.file or "")
-    return [folder, ""] if source.file and os.path.exists(os.path.join(folder, "run.json")) else ["", folder]
+    is_run = source.file and os.path.exists(os.path.join(folder, "run.json"))
+    return [folder, os.path.join(folder, "sources"), ""] if is_run else ["", folder]
 
 
 def _users_class(place: str, name: str, source: Source) -> Any:

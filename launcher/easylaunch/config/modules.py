@@ -10,8 +10,10 @@ import sys
 import traceback
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from easylaunch.config import imports
 from easylaunch.config.layers import Source
 from easylaunch.decoding import read_text
 from easylaunch.errors import ConfigError
@@ -26,9 +28,9 @@ _PREFIX = "easylaunch_recipe_"
 def running(file: str) -> Iterator[None]:
     """Lets `file` import its neighbours, and turns its exceptions into errors that show its own line."""
     folder, token = os.path.dirname(file), loading.set(file)
-    sys.path.insert(0, folder)
     try:
-        yield
+        with imports.importing_from([folder]):
+            yield
     except (Exception, SystemExit) as error:
         if isinstance(error, SyntaxError) and error.filename:
             where, line, code, reason = error.filename, error.lineno, error.text, error.msg
@@ -40,7 +42,6 @@ def running(file: str) -> Iterator[None]:
         shown = f"\n    {code.strip()}" if code else ""
         raise ConfigError(f"{Source(where, line)}: {type(error).__name__}: {reason}{shown}") from error
     finally:
-        sys.path.remove(folder)
         loading.reset(token)
 
 
@@ -64,7 +65,8 @@ def run_file(file: str, *, again: bool = False) -> types.ModuleType:
 
 def file_of(cls: type) -> str | None:
     """The file of a class that cannot be counted on to import by name: a recipe's, a script's or a neighbour's."""
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    origin = imports.origin_of(cls)
+    file = origin.file if origin else getattr(sys.modules.get(cls.__module__), "__file__", None)
     if file is None or not os.path.isfile(file):
         return None
     installed = "." in cls.__module__ or any(part in file for part in ("site-packages", "dist-packages", "__init__"))
@@ -84,7 +86,9 @@ def find(place: str, name: str, folders: list[str]) -> tuple[Any, str | None]:
             raise ValueError(f"names the file {place}, which does not exist")
         found: Any = run_file(file)
     else:
-        with running(os.path.abspath(place.replace(".", os.sep).split(os.sep)[0] + ".py")):
+        top = place.split(".")[0]
+        there = (root for root in folders if any(os.path.exists(os.path.join(root, top + end)) for end in (".py", "")))
+        with running(os.path.abspath(os.path.join(next(there, ""), f"{top}.py"))):
             try:
                 found = importlib.import_module(place)
             except (ModuleNotFoundError, ValueError, TypeError) as error:
@@ -96,11 +100,12 @@ def find(place: str, name: str, folders: list[str]) -> tuple[Any, str | None]:
     return found, file
 
 
-def neighbours(file: str) -> list[str]:
-    """`file`, and the files in and below its folder that it imports, at any depth."""
+def neighbours(file: str, folder: str) -> list[str]:
+    """`file` with the packages that it is in, and the files in and below `folder` that those import, at any depth."""
     import ast
 
-    folder, found = os.path.dirname(file), [file]
+    packages = [str(parent / "__init__.py") for parent in Path(file).parents if Path(folder) in parent.parents]
+    found = list(dict.fromkeys([file, *filter(os.path.isfile, packages)]))
     for current in found:
         for node in ast.walk(ast.parse(read_text(current))):
             if not isinstance(node, ast.Import | ast.ImportFrom):

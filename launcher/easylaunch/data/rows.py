@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from easylaunch.data.cache import FIRST, ID, UNTRAINED
+from easylaunch.data.documents import IGNORED_LABEL
 from easylaunch.data.order import mix
 from easylaunch.errors import DataError
 
@@ -30,12 +31,19 @@ class Data:
     """Facts for the start-up summary."""
 
 
-def as_data(created: Any) -> Data:
+def as_data(created: Any, vocab_size: int | None = None) -> Data:
+    """With `vocab_size`, the token ids in a user's rows are checked against it."""
     data = created if isinstance(created, Data) else Data(created)
-    parts = [rows if rows is None or isinstance(rows, _OWN) else SequenceRows(rows) for rows in (data.train, data.eval)]
-    if data.train is not None and not len(data.train):
+    train, held = (
+        rows if rows is None or isinstance(rows, _OWN) else SequenceRows(rows, vocab_size)
+        for rows in (data.train, data.eval)
+    )
+    if train is not None and not len(train):
         raise DataError("The data has no rows to train on. Give it some.")
-    return Data(parts[0], parts[1] if parts[1] is not None and len(parts[1]) else None, data.notes)
+    for rows in (train, held):
+        if isinstance(rows, SequenceRows) and len(rows):  # Most faults show in a sample, before anything compiles.
+            rows.take(np.arange(min(len(rows), 16)))
+    return Data(train, held or None, data.notes)
 
 
 def held_out(count: int, fraction: float | None, unit: str) -> int:
@@ -104,6 +112,7 @@ class SequenceRows:
     """A user's rows. Those with `input_ids` are given what the next-token objective needs."""
 
     rows: Any
+    vocab_size: int | None = None
 
     def __post_init__(self) -> None:
         if not hasattr(self.rows, "__len__") or not hasattr(self.rows, "__getitem__") or isinstance(self.rows, Mapping):
@@ -121,11 +130,27 @@ class SequenceRows:
         batch = {name: np.stack([row[name] for row in rows]) for name in model}
         if text := [name for name, array in batch.items() if array.dtype.kind in "OUS"]:
             raise DataError(f"data: the column {text[0]!r} is not numbers. Leave it out of the rows.")
+        for name in {"input_ids", "inputs", "targets"} & batch.keys() if self.vocab_size else ():
+            outside = (batch[name] < 0) | (batch[name] >= self.vocab_size)
+            _refuse(
+                outside,
+                indices,
+                f"{name} has an id outside the vocabulary of {self.vocab_size}. Raise model.vocab_size.",
+            )
         if "input_ids" in batch and "inputs" not in batch:
             ids = batch.pop("input_ids")
-            trained = (batch.pop("labels", ids) >= 0) & (batch.pop("attention_mask", 1) != 0)
+            labels, real = batch.pop("labels", ids), batch.pop("attention_mask", 1) != 0
+            trained = (labels != IGNORED_LABEL) & real
+            _refuse(
+                trained & (labels != ids), indices, "each label must be its own token's id, or -100. Do not shift them."
+            )
             batch = _from_words(np.where(trained, ids, ids | UNTRAINED).astype(np.uint32)) | batch
         return batch
+
+
+def _refuse(faulty: np.ndarray, indices: np.ndarray, fault: str) -> None:
+    if faulty.any():
+        raise DataError(f"data, row {indices[np.nonzero(faulty)[0][0]]}: {fault}")
 
 
 def _shapes(row: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

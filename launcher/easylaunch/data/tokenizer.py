@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -82,8 +83,13 @@ def load_tokenizer(name: str) -> Tokenizer:
         return Bytes()
     if os.path.isabs(name) and not os.path.isdir(name):
         raise DataError(f"data.tokenizer: there is no folder {name}. Give bytes, a hub id or a tokenizer's folder.")
-    import transformers
-
+    # Its import warns that torch is absent, which is how easylaunch is meant to be installed.
+    logger, quiet = logging.getLogger("transformers"), logging.Filter("nothing")
+    logger.addFilter(quiet)
+    try:
+        import transformers
+    finally:
+        logger.removeFilter(quiet)
     try:
         tokenizer = HuggingFace(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False))
         # With no vocabulary file, transformers builds a tokenizer of special tokens alone.

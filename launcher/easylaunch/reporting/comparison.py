@@ -1,11 +1,12 @@
 """Reads runs for `report`, and sets them side by side. None of their code is run."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from easylaunch.config.render import toml_value
+from easylaunch.errors import RunError
 from easylaunch.reporting import figures
 from easylaunch.runs.folder import RunFolder
 from easylaunch.runs.metrics import Line, read_metrics
@@ -29,9 +30,18 @@ def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
 
 
-def load_runs(locations: Sequence[str]) -> list[RunView]:
+def load_runs(locations: Sequence[str], warn: Callable[[str], None]) -> list[RunView]:
     """Each run is named by as much of its path as tells it from the others."""
-    folders = list({folder.path: folder for folder in map(RunFolder.of_run, locations)}.values())
+    found, faults = {}, []
+    for location in locations:
+        try:
+            found[RunFolder(location).path] = RunFolder.of_run(location)
+        except RunError as error:
+            faults.append(error)
+    if not (folders := list(found.values())):
+        raise faults[0]
+    for fault in faults:
+        warn(str(fault))
     shared = os.path.commonpath([folder.path.parent for folder in folders])
     return [
         RunView(

@@ -19,6 +19,8 @@ class Saved:
 
     folder: RunFolder
     step: int
+    caveat: str | None = None
+    """Why it may not be the one that was meant."""
 
     def __str__(self) -> str:
         return f"{self.folder}/{self.name}"
@@ -86,8 +88,12 @@ def find_checkpoint(reference: str) -> Saved:
     if not (steps := saved_steps(folder)):
         raise RunError(f"{folder} has no checkpoint yet. Train it further.")
     found = steps[-1:] if which is None else [step for step in steps if str(step) == which]
-    if which == "best" and not (found := best(steps, eval_losses(read_metrics(folder)), 1)):
+    losses = eval_losses(read_metrics(folder)) if which == "best" else {}
+    if which == "best" and not (found := best(steps, losses, 1)):
         raise RunError(f"No checkpoint of {folder} has an eval/loss. Name a step: {', '.join(map(str, steps))}.")
     if not found:
         raise RunError(f"{folder} has no checkpoint {which!r}. Use best, or one of {', '.join(map(str, steps))}.")
+    if losses and (lowest := best(losses, losses, 1)) != found:
+        caveat = f"Step {lowest[0]} had the lowest eval/loss, but was not kept; checkpoint.keep_best would have."
+        return Saved(folder, found[0], f"{caveat} Step {found[0]} is the best of those that are left.")
     return Saved(folder, found[0])

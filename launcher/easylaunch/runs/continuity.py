@@ -14,7 +14,7 @@ from easylaunch.runs.folder import CONFIG, INPUTS, OUTPUTS, RECORD, RunFolder
 def previous_record(folder: RunFolder, overwrite: bool) -> dict[str, Any] | None:
     """The record of the run to go on with, or None to start one. Files that are no run's are never replaced."""
     if (record := folder.record()) is None:
-        if strangers := [name for name in (INPUTS if overwrite else OUTPUTS + INPUTS) if folder.has(name)]:
+        if strangers := [name for name in OUTPUTS + INPUTS if folder.has(name)]:
             fault = f"{folder} holds {', '.join(strangers)} but no {RECORD}, so it is not a run that can go on."
             raise RunError(f"{fault} Move those away, or give another --run-dir.")
         return None
@@ -24,7 +24,10 @@ def previous_record(folder: RunFolder, overwrite: bool) -> dict[str, Any] | None
 
 
 def allowed_changes(folder: RunFolder, config: Any, resuming: bool) -> list[Change]:
-    found = changes(folder.saved_config(), config)
+    saved = folder.saved_config()
+    found = [change for change in changes(saved, config) if change.key != "run_dir"]
+    gone = {name: hook for name, hook in saved.get("hooks", {}).items() if name not in config.hooks}
+    found += [Change(f"hooks.{name}.type", hook.get("type"), "none", Role.EXECUTION) for name, hook in gone.items()]
     defining = [change for change in found if change.role in (Role.FIXED, Role.TUNABLE)]
     fixed = [change for change in defining if change.role is Role.FIXED]
     run = shlex.quote(str(folder))
@@ -33,6 +36,8 @@ def allowed_changes(folder: RunFolder, config: Any, resuming: bool) -> list[Chan
         raise RunError("\n".join([*lines, f"To start a new run from its weights, train with --train.fork_from {run}."]))
     if defining and not resuming:
         flags = " ".join(_flag(change) for change in defining)
+        if (folder.record() or {}).get("status") == "finished" and "--train." not in flags:
+            flags += " --train.steps MORE"
         offer = (
             f"  to start from its weights: --train.fork_from {run}, with another --run-dir"
             if fixed

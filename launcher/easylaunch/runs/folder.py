@@ -36,6 +36,8 @@ class RunFolder:
     def of_run(cls, location: str) -> "RunFolder":
         """A folder that must hold a run."""
         folder = cls(location)
+        if "@" in location and not folder.path.exists() and Path(location.rsplit("@", 1)[0], RECORD).exists():
+            raise RunError(f"{folder} names a checkpoint, not a run. To start from it, train with --train.fork_from.")
         if folder.record() is None or not folder.has(CONFIG):
             raise RunError(
                 f"{folder} is not a run: it has no {RECORD} with a {CONFIG}. Give a folder that `train` made."
@@ -83,6 +85,10 @@ class RunFolder:
             self._files.mv(str(target), doomed)
             self._files.rm(doomed, recursive=True)
 
+    def move(self, name: str, new_name: str) -> None:
+        (self.path / new_name).parent.mkdir(exist_ok=True)
+        self._files.mv(str(self.path / name), str(self.path / new_name))
+
     def record(self) -> dict[str, Any] | None:
         if not self.has(RECORD):
             return None
@@ -107,6 +113,12 @@ class RunFolder:
             return tomllib.loads(read_text(str(self.path / CONFIG)))
         except (OSError, tomllib.TOMLDecodeError) as error:
             raise RunError(f"{self}/{CONFIG} cannot be read: {error}. Restore it.") from None
+
+    def tokenizer_for(self, data: Any, always: bool = False) -> Path | None:
+        """The run's copy, if `data` names the tokenizer that it is of: `always`, or unless that is a folder here."""
+        name = getattr(data, "tokenizer", "bytes")
+        is_same = self.has(TOKENIZER) and self.saved_config().get("data", {}).get("tokenizer") == name
+        return self.path / TOKENIZER if is_same and (always or not os.path.exists(name)) else None
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

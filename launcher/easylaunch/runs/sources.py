@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from easylaunch.config import modules
+from easylaunch.config.code import users_files
 from easylaunch.config.merge import Resolved
-from easylaunch.config.tree import settings
 from easylaunch.config.units import shown_path
 from easylaunch.runs.folder import SOURCES, RunFolder
 
@@ -20,20 +20,17 @@ class Sources:
     """The recipes, the files of the user's classes, and the neighbours that those import."""
 
     def __init__(self, resolved: Resolved[Any], folder: RunFolder) -> None:
-        own = [one for one in settings(resolved.config) if one.picks_class and ".py:" in one.value]
-        roots = [*resolved.recipes, *(one.value.rsplit(":", 1)[0] for one in own)]
-        roots += [given.source.file for history in resolved.history.values() for given in history[-1:]]
         self.folder = folder
         self.names: dict[str, str] = {}
         """Each file's name in the run folder."""
-        for root in filter(lambda file: file and file.endswith(".py") and os.path.isfile(file), dict.fromkeys(roots)):
-            self._add(root)
+        for origin in users_files(resolved):
+            self._add(*origin)
         self.contents = {name: Path(file).read_bytes() for file, name in self.names.items()}
 
-    def _add(self, root: str) -> None:
+    def _add(self, main: str, root: str) -> None:
         inside = Path(root).is_relative_to(self.folder.path / SOURCES)
-        base = str(self.folder.path / SOURCES) if inside else os.path.dirname(root)
-        relative = {file: os.path.relpath(file, base) for file in modules.neighbours(root)}
+        base = str(self.folder.path / SOURCES) if inside else root
+        relative = {file: os.path.relpath(file, base) for file in modules.neighbours(main, root)}
         place, number = SOURCES, 1
         # Files from different folders may share a name.
         while any(

@@ -16,6 +16,8 @@ from easylaunch.runs.folder import CONFIG, INPUTS, LOG, OUTPUTS, RECORD, TOKENIZ
 from easylaunch.runs.sources import Sources
 from easylaunch.schema import Config
 
+_REPLACED = ".replaced"
+
 
 @dataclass
 class Visit:
@@ -27,6 +29,8 @@ class Visit:
     sources: Sources
     content: dict[str, str] = field(default_factory=dict)
     begun: bool = False
+    settled: bool = False
+    """Whether this process has made a step. Until then, a new run that fails is taken back."""
 
     @classmethod
     def open(cls, folder: RunFolder, resolved: Resolved[Config], *, overwrite: bool, resuming: bool) -> "Visit":
@@ -36,8 +40,19 @@ class Visit:
 
     @property
     def is_finished(self) -> bool:
-        reopened = any(change.key in ("train.steps", "train.epochs") for change in self.changes)
-        return bool(self.previous and self.previous.get("status") == "finished" and not reopened)
+        previous = self.previous or {}
+        reopened = self.changed("train.steps", "train.epochs")
+        reopened |= self.changed("hooks.") and previous.get("step", 0) < previous.get("total_steps", 0)
+        return previous.get("status") == "finished" and not reopened
+
+    def changed(self, *prefixes: str) -> bool:
+        return any(change.key.startswith(prefixes) for change in self.changes)
+
+    @property
+    def reopened_at(self) -> int | None:
+        """The step at which the run had finished, if it has been told to go on since."""
+        previous = self.previous or {}
+        return previous.get("step" if previous.get("status") == "finished" else "reopened_at")
 
     def checkpoint(self) -> checkpoints.Saved | None:
         return checkpoints.newest(self.folder) if self.previous else None
@@ -63,12 +78,13 @@ class Visit:
         folder, previous = self.folder, self.previous or {}
         try:
             if not self.previous:
-                self.clear()
+                self._set_aside()
             self.begun = True
             folder.update(
                 status="running",
                 step=step,
                 error=None,
+                reopened_at=self.reopened_at,
                 id=previous.get("id") or secrets.token_hex(6),
                 content=self.content,
                 choices=context.choices,
@@ -87,12 +103,25 @@ class Visit:
                 f"run_dir {folder} cannot be written: {error.strerror}. Make room, or give another."
             ) from None
 
-    def clear(self) -> None:
-        """Checkpoints go first, so that a kill part-way leaves nothing that would resume."""
-        if self.folder.has(RECORD):
-            self.folder.update(status="failed")
+    def _set_aside(self) -> None:
+        """A run that is overwritten stays until the new one has made a step. A kill part-way leaves none to resume."""
+        self.folder.remove(_REPLACED)
+        for name in filter(self.folder.has, (*OUTPUTS, *INPUTS, RECORD)):
+            if (self.folder.path / name).is_symlink():
+                self.folder.remove(name)
+            else:
+                self.folder.move(name, f"{_REPLACED}/{name}")
+
+    def _take_back(self) -> None:
         for name in (*OUTPUTS, *INPUTS, RECORD):
             self.folder.remove(name)
+        for name in self.folder.names(_REPLACED):
+            self.folder.move(f"{_REPLACED}/{name}", name)
+        self.folder.remove(_REPLACED)
+
+    def settle(self) -> None:
+        self.settled = True
+        self.folder.remove(_REPLACED)
 
     def end(self, status: str, **facts: Any) -> None:
         self.folder.update(status=status, **facts)
@@ -101,8 +130,8 @@ class Visit:
         if not self.begun:
             return
         with contextlib.suppress(OSError):  # The error at hand says more than a full disk would.
-            if bad_input and not self.previous and not checkpoints.saved_steps(self.folder):
-                self.clear()
+            if not self.previous and not self.settled and (bad_input or self.folder.has(_REPLACED)):
+                self._take_back()
             else:
                 status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
                 self.end(status, error=f"{type(error).__name__}: {error}")

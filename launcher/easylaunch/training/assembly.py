@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from easylaunch.config.fields import Role
 from easylaunch.config.identity import changes
 from easylaunch.context import Context
 from easylaunch.data.batches import Loader
@@ -55,7 +56,8 @@ def check_batch(context: Context) -> None:
 
 
 def create_data(context: Context) -> Data:
-    return as_data(context.config.data.create(context))
+    has_vocabulary = hasattr(context.config.model, "vocab_size")
+    return as_data(context.config.data.create(context), context.vocab_size if has_vocabulary else None)
 
 
 def create_layout(context: Context) -> Layout:
@@ -145,8 +147,11 @@ def starting_state(context: Context, updater: Updater, fork: Saved | None) -> St
         return State(weights, frozen, updater.initialize(weights))
     weights, frozen = separated(restore_weights(fork, context.layout), updater)
     differences = {change.key: change for change in changes(fork.folder.saved_config(), context.config)}
-    if tokenizer := differences.get("data.tokenizer"):
-        context.log.warning(f"{fork.folder} was trained with another tokenizer ({tokenizer}).")
+    for key, change in differences.items():
+        if key == "data.tokenizer" or (key.startswith("model.") and change.role is Role.FIXED):
+            context.log.warning(f"{fork.folder} was trained with another {change}")
+    if fork.caveat:
+        context.log.warning(fork.caveat)
     return State(
         weights, frozen, restore_optimizer(fork, updater, weights, context.log, "optimizer.type" not in differences)
     )

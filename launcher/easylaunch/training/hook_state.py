@@ -30,6 +30,17 @@ def split(value: Any, arrays: dict[str, Any], where: str = "hooks") -> Any:
     raise TrainingError(f"The state {where} is a {type(value).__name__}, which a checkpoint cannot hold. {advice}")
 
 
+def faults(hooks: dict[str, Any]) -> dict[str, TrainingError]:
+    """By hook, why its state cannot be saved."""
+    found = {}
+    for name, own in hooks.items():
+        try:
+            split(own, {}, f"hooks.{name}")
+        except TrainingError as error:
+            found[name] = error
+    return found
+
+
 def join(stored: Any, array: Callable[[dict[str, Any], Any], Any], key: Any = None) -> Any:
     """`array` gives an array from its description and the dict key that it lies under."""
     if not isinstance(stored, dict):

@@ -50,6 +50,7 @@ def loop(run: Run, loader: Loader, step: Program, optimizer_shapes: Any) -> None
             run.wait(keep=RUN_AHEAD)
             run.emit("on_step_end")
     run.wait()
+    run.at_rest = True
     run.emit("on_end")
 
 

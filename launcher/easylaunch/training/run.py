@@ -40,6 +40,8 @@ class Run:
         self.stopped_early = False
         self.interrupted: str | None = None
         """The signal or limit that ends this process before the run is finished."""
+        self.at_rest = False
+        """Whether every hook has seen the end of this step, and none the start of the next."""
         self.outcome: Outcome | None = None
         """Of the last step that has been waited for."""
         self.in_flight: collections.deque[tuple[int, Outcome]] = collections.deque()

@@ -22,6 +22,7 @@ from easylaunch.training.hooks.evaluating import Evaluating
 from easylaunch.training.hooks.measuring import Measuring
 from easylaunch.training.hooks.profiling import Profiling
 from easylaunch.training.hooks.reporting import Reporting
+from easylaunch.training.hooks.settling import Settling
 from easylaunch.training.hooks.stopping import Stopping
 from easylaunch.training.loop import arguments, loop
 from easylaunch.training.restoring import restore_state
@@ -62,11 +63,14 @@ def train_in(visit: Visit, context: Context, signals: Signals, clock: Clock) -> 
         stack.push(lambda error, *_: sinks.close("failed" if error else "finished"))
         earlier = [line for line in read_metrics(visit.folder) if line["step"] <= run.step]
         sinks.latest = latest(earlier)
+        # An evaluation that is still owed finds its step's metrics, as it would have in the unbroken run.
+        line = latest([line for line in earlier if line["step"] == run.step])
+        run.metrics = {key: value for key, value in line.items() if key != "step" and value is not None}
         reporting = Reporting(sinks, earlier, run.step)
         checkpointing = Checkpointing(config.checkpoint, visit.folder, reporting, eval_losses(earlier))
         stack.callback(checkpointing.saver.close)
         # In this order: users' hooks see the step's metrics, and what they change is evaluated, logged and saved.
-        run.hooks["(stopping)"] = Stopping(signals)
+        run.hooks.update({"(settling)": Settling(visit), "(stopping)": Stopping(signals)})
         run.hooks["(measuring)"] = Measuring(parts.step, len(data.train), _flops_per_token(run, row_length))
         run.hooks.update(parts.hooks)
         if steps := config.log.profile_steps:
@@ -75,7 +79,11 @@ def train_in(visit: Visit, context: Context, signals: Signals, clock: Clock) -> 
         if parts.evaluator:
             run.hooks[_EVALUATING] = Evaluating(parts.evaluator, config.eval.every, signals)
         run.hooks.update({"(reporting)": reporting, "(checkpointing)": checkpointing})
-        loop(run, parts.loader, parts.step, parts.updater.shapes)
+        try:
+            loop(run, parts.loader, parts.step, parts.updater.shapes)
+        except Exception:
+            checkpointing.rescue(run)
+            raise
     return run, sinks.latest
 
 
@@ -111,7 +119,7 @@ def _announce(visit: Visit, run: Run, saved: Saved | None) -> None:
         log.warning(change_of_source)
     if saved:
         facts = saved.facts()
-        run.stopped_early = facts["stopped_early"] and facts["total_steps"] == run.context.total_steps
+        run.stopped_early = facts["stopped_early"] and visit.reopened_at != run.step
         run.rate = run.context.schedule(max(run.step - 1, 0))
         old, new = figures.rate(facts["next_rate"]), figures.rate(run.context.schedule(run.step))
         log.info(f"Resuming from step {run.step}." + (f" The rate moves from {old} to {new}." if old != new else ""))

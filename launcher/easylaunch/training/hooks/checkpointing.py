@@ -1,8 +1,10 @@
 """Decides when a checkpoint is saved."""
 
+import contextlib
 import time
 
 from easylaunch.config.units import seconds
+from easylaunch.errors import TrainingError
 from easylaunch.runs import checkpoints
 from easylaunch.runs.folder import RunFolder
 from easylaunch.training import hook_state
@@ -51,6 +53,15 @@ class Checkpointing:
             or (step in self.losses and step in checkpoints.best([*self.steps, step], self.losses, settings.keep_best))
         )
 
+    def rescue(self, run: Run) -> None:
+        """After an error in an evaluation or at the end, when the step itself is whole and need not be lost."""
+        if run.at_rest and run.step >= self._first_step and run.step not in self.steps:
+            self.reporting.on_end(run)
+            with contextlib.suppress(TrainingError):  # The first error is the one to show.
+                self._save(run)
+                self.saver.wait()
+                run.context.log.info(f"Step {run.step} is saved.")
+
     def _save(self, run: Run) -> None:
         step, losses, context = run.step, dict(self.losses), run.context
 
@@ -59,16 +70,16 @@ class Checkpointing:
             self.folder.update(step=step)
             context.log.record(f"Saved the checkpoint of step {step}.")
 
+        self.steps.append(step)
+        faults = hook_state.faults(run.state.hooks)
+        state = run.state.replace(hooks={name: own for name, own in run.state.hooks.items() if name not in faults})
         with run.clock.timing("save"):
             # The metrics up to a checkpoint are on disk before it is, so a resume leaves no gap in them.
             self.reporting.write(run)
             self.reporting.sinks.flush()
-            facts = {
-                "next_rate": context.schedule(step),
-                "total_steps": context.total_steps,
-                "stopped_early": run.stopped_early,
-            }
-            self.saver.save(checkpoints.Saved(self.folder, step), run.state, facts, afterwards)
-            self.saver.wait(block=not self.settings.asynchronous)
-        self.steps.append(step)
+            facts = {"next_rate": context.schedule(step), "stopped_early": run.stopped_early}
+            self.saver.save(checkpoints.Saved(self.folder, step), state, facts, afterwards)
+            self.saver.wait(block=bool(faults) or not self.settings.asynchronous)
         self._last_time = time.monotonic()
+        for fault in faults.values():
+            raise TrainingError(f"{fault} Step {step} is saved without that hook's state.")

@@ -24,3 +24,4 @@ class Patience:
             state["waited"] += 1
         if state["waited"] >= settings.patience:
             run.stop(f"{settings.metric} has not improved in {state['waited']} evaluations")
+            state["waited"] = 0  # For a run that is reopened.

@@ -25,12 +25,13 @@ class Evaluating:
         if run.hook_state.get("done") == run.step:
             return
         run.wait()
+        run.hook_state["owed"] = run.at_rest = True
         with run.clock.timing("eval"):
             metrics = self.evaluator(run.state.eval_weights, run.context.log, stop_reason)
-        run.hook_state["owed"] = metrics is None
         if metrics is None:
             run.interrupted = stop_reason()
-            return
-        run.hook_state["done"] = run.step
-        run.metrics.update({f"eval/{name}": value for name, value in metrics.items()})
-        run.emit("on_eval")
+        else:
+            run.metrics.update({f"eval/{name}": value for name, value in metrics.items()})
+            run.emit("on_eval")
+            run.hook_state.update(owed=False, done=run.step)
+        run.at_rest = False
