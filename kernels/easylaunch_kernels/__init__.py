@@ -1,6 +1,8 @@
-"""Attention and loss kernels in plain JAX. They know nothing of easylaunch or of device meshes."""
+"""Attention and loss kernels for JAX. They know nothing of easylaunch."""
 
-from easylaunch_kernels.backends import attention
+from easylaunch_kernels.backends import register_backend
+from easylaunch_kernels.dispatch import attention
 from easylaunch_kernels.loss import CrossEntropy, cross_entropy, token_log_probs
+from easylaunch_kernels.scores import Scoring, Tuning
 
-__all__ = ["CrossEntropy", "attention", "cross_entropy", "token_log_probs"]
+__all__ = ["CrossEntropy", "Scoring", "Tuning", "attention", "cross_entropy", "register_backend", "token_log_probs"]

@@ -1,62 +1,113 @@
-"""The one attention function, and the back ends that it chooses from."""
+"""The attention back ends, what each of them can do, and which one suits a call."""
 
-from collections.abc import Callable
+import importlib
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
-from easylaunch_kernels.blockwise import blockwise_attention
-from easylaunch_kernels.scores import Scoring
-from easylaunch_kernels.vanilla import vanilla_attention
+from easylaunch_kernels.scores import Scoring, Tuning
+from easylaunch_kernels.target import Target
 
 FEATURES = frozenset({"bidirectional", "segments", "window", "soft_cap"})
+Function = Callable[[Array, Array, Array, Array | None, Scoring, Tuning], Array]
+_OTHER_GPUS = re.compile(r"\b(AMD|Radeon|K80|[MP]4|[MP]40|M60|[PV]100S?|T4G?|GTX|TITAN|RTX 20\d0|Quadro)\b")
+
+
+class Needs(NamedTuple):
+    """What a call asks of a back end."""
+
+    target: Target
+    dtype: str
+    length: int
+    head_size: int
+    features: frozenset[str] = frozenset()
+    """Some of FEATURES; and "sequence" if each device must hold only a stretch of the sequence."""
+    interpret: bool = False
 
 
 @dataclass(frozen=True)
 class Backend:
-    function: Callable[[Array, Array, Array, Array, Scoring], Array]
-    features: frozenset[str]
+    function: Function
+    features: frozenset[str] = frozenset()
+    platform: str | None = None
+    """The only one that it runs on, if any."""
+    dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
+    largest_head: int | None = None
+    block_sizes: tuple[int, ...] = ()
+    """Those worth timing."""
+
+    def objection(self, needs: Needs) -> str | None:
+        """Why it cannot serve, in words that follow its name."""
+        if self.platform and not needs.interpret:
+            if self.platform != needs.target.platform:
+                return f"needs a {self.platform.upper()}"
+            if self.platform == "gpu" and _OTHER_GPUS.search(needs.target.kind):
+                return "needs an NVIDIA GPU from Ampere on"
+        if lacking := needs.features - self.features:
+            return f"lacks {', '.join(sorted(lacking))}"
+        if needs.dtype not in self.dtypes:
+            return f"takes only {' and '.join(self.dtypes)}"
+        if self.largest_head and needs.head_size > self.largest_head:
+            return f"takes heads of at most {self.largest_head}"
+        return None
 
 
+def _on_demand(module: str, name: str) -> Function:
+    """Pallas takes a while to import, and a CPU never needs it."""
+
+    def function(*arguments: Any) -> Array:
+        return getattr(importlib.import_module(f"easylaunch_kernels.{module}"), f"{name}_attention")(*arguments)
+
+    return function
+
+
+_HALF, _NO_CAP = ("bfloat16", "float16"), FEATURES - {"soft_cap"}
 BACKENDS = {
-    "vanilla": Backend(vanilla_attention, FEATURES),
-    "blockwise": Backend(blockwise_attention, FEATURES),
+    "vanilla": Backend(_on_demand("vanilla", "vanilla"), FEATURES),
+    "sdpa": Backend(_on_demand("fused", "sdpa"), _NO_CAP),
+    "blockwise": Backend(_on_demand("blockwise", "blockwise"), FEATURES, block_sizes=(64, 128, 256, 512, 1024)),
+    "flash": Backend(_on_demand("flash", "flash"), FEATURES, "gpu", largest_head=256, block_sizes=(32, 64, 128, 256)),
+    "cudnn": Backend(_on_demand("fused", "cudnn"), _NO_CAP, "gpu", _HALF, largest_head=256),
+    "splash": Backend(_on_demand("splash", "splash"), FEATURES, "tpu", ("float32", "bfloat16"), 256, (256, 512, 1024)),
+    "ring": Backend(_on_demand("ring", "ring"), FEATURES | {"sequence"}),
 }
+_BUILT_IN = frozenset(BACKENDS)
 
 
-def attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    segments: Array | None = None,
-    causal: bool = True,
-    window: int | None = None,
-    soft_cap: float | None = None,
-    scale: float | None = None,
-    backend: str = "blockwise",
-) -> Array:
-    """Self-attention with a float32 softmax.
+def register_backend(name: str, function: Function, features: Iterable[str] = (), **limits: Any) -> None:
+    """Adds `function(q, k, v, segments, scoring, tuning)`. Calls that need more than its `features` are refused."""
+    if name in _BUILT_IN or name == "auto":
+        raise ValueError(f"{name!r} is a built-in back end. Choose another name")
+    if unknown := set(features) - FEATURES - {"sequence"}:
+        raise ValueError(f"unknown feature {unknown.pop()!r}. The features are {', '.join(sorted(FEATURES))}")
+    BACKENDS[name] = Backend(function, frozenset(features), **limits)
 
-    `q` is [batch, length, heads, size]; `k` and `v` may have fewer heads, each shared by a group of query heads.
-    A token sees the tokens with its own id in `segments` [batch, length] that are less than `window` places away.
-    `scale` is 1/√size by default. A back end that lacks a feature of the call raises ValueError.
-    """
-    if q.ndim != 4 or k.shape != v.shape or k.shape[:2] + k.shape[3:] != q.shape[:2] + q.shape[3:]:
-        raise ValueError(f"q, k and v must differ only in q's number of heads: {q.shape}, {k.shape}, {v.shape}")
-    if q.shape[2] % k.shape[2]:
-        raise ValueError(f"{q.shape[2]} query heads do not divide into groups for {k.shape[2]} key-value heads")
-    if window is not None and window < 1:
-        raise ValueError(f"window must be at least 1, not {window}")
-    options = {"segments": segments, "window": window, "soft_cap": soft_cap, "bidirectional": None if causal else True}
-    needs = {name for name, value in options.items() if value is not None}
-    able = [name for name, candidate in BACKENDS.items() if needs <= candidate.features]
-    if backend not in able:
+
+def usable(needs: Needs) -> list[str]:
+    return [name for name, backend in BACKENDS.items() if backend.objection(needs) is None]
+
+
+def choose(name: str, needs: Needs) -> tuple[str, str]:
+    """The back end for `name`, which may be auto, and the reason. One that cannot serve raises ValueError."""
+    able = usable(needs)
+    if name != "auto" or not able:
+        if name in able:
+            return name, "it was asked for"
         fault = (
-            f"lacks {', '.join(sorted(needs - BACKENDS[backend].features))}" if backend in BACKENDS else "is unknown"
+            BACKENDS[name].objection(needs) if name in BACKENDS else "finds none" if name == "auto" else "is unknown"
         )
-        raise ValueError(f"attention back end {backend!r} {fault}. Use one of: {', '.join(able)}")
-    segments = jnp.zeros(q.shape[:2], jnp.int32) if segments is None else jnp.asarray(segments, jnp.int32)
-    scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale, causal, window, soft_cap)
-    return BACKENDS[backend].function(q, k, v, segments, scoring)
+        raise ValueError(f"attention back end {name!r} {fault}. Use one of: {', '.join(able)}")
+    dense_mask = "segments" in needs.features or {"bidirectional", "window"} <= needs.features
+    # cuDNN's backward pass takes heads above 128 only on some GPUs.
+    preferences = [
+        ("ring", "sequence" in needs.features, "the sequence is spread over devices"),
+        ("cudnn", not dense_mask and needs.head_size <= 128, "NVIDIA's own kernel, which takes this mask as it is"),
+        ("flash", True, "it skips masked blocks, and cuDNN does not suit this mask, head size or number type"),
+        ("splash", needs.length >= 128, "the TPU's own kernel"),
+        ("blockwise", True, "no accelerator kernel suits, and it skips masked blocks in linear memory"),
+    ]
+    native = usable(needs._replace(interpret=False))
+    return next((one, reason) for one, suits, reason in preferences if suits and one in native)

@@ -9,119 +9,125 @@ A block of queries is [b, h, g·t, d], which makes every product one batched mat
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
-from easylaunch_kernels.scores import MASKED, Scoring
+from easylaunch_kernels.padding import pad, segment_ids
+from easylaunch_kernels.scores import MASKED, SAVED, Scoring, Tuning
+from easylaunch_kernels.target import target
+from easylaunch_kernels.tiles import Blocks, cut, visible
 
 Carry = TypeVar("Carry")
 
 _product = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
+class Keys(NamedTuple):
+    k: Array
+    v: Array
+    blocks: Blocks
+
+
 def blockwise_attention(
-    q: Array, k: Array, v: Array, segments: Array, scoring: Scoring, block_size: int | None = None
+    q: Array, k: Array, v: Array, segments: Array | None, scoring: Scoring, tuning: Tuning
 ) -> Array:
-    batch, length, _, size = q.shape
-    kv_heads = k.shape[2]
-    count = -(-length // (block_size or (128 if jax.default_backend() == "cpu" else 512)))
-    block = -(-length // count)
-    padding = count * block - length
-
-    def blocks(x: Array) -> Array:
-        x = jnp.pad(x, ((0, 0), (0, padding), (0, 0), (0, 0))).reshape(batch, count, block, kv_heads, -1, size)
-        return x.transpose(1, 0, 3, 4, 2, 5).reshape(count, batch, kv_heads, -1, size)
-
-    # Padding is a segment of its own, above all others, so it keeps ascending ids ascending.
-    segments = jnp.pad(segments, ((0, 0), (0, padding)), constant_values=jnp.iinfo(segments.dtype).max)
-    out = _attend(blocks(q), blocks(k), blocks(v), segments.reshape(batch, count, block).swapaxes(0, 1), scoring)
-    out = out.reshape(count, batch, kv_heads, -1, block, size).transpose(1, 0, 4, 2, 3, 5)
-    return out.reshape(batch, count * block, -1, size)[:, :length]
+    count, block = block_shape(q.shape[1], tuning)
+    blocks = cut(segment_ids(segments, q, count * block), block)
+    out = _attend(
+        to_blocks(q, k, count, block), to_blocks(k, k, count, block), to_blocks(v, k, count, block), blocks, scoring
+    )
+    return from_blocks(out, block)[:, : q.shape[1]]
 
 
-def visible_blocks(segments: Array, scoring: Scoring) -> Array:
-    """[n, n] from segments [n, b, t]: whether, in any row, a query block may see anything in a key block."""
-    count, _, block = segments.shape
-    offset = (jnp.arange(count)[:, None] - jnp.arange(count)[None, :]) * block
-    low, high = segments.min(-1), segments.max(-1)
-    overlap = (low[:, None] <= high[None, :]) & (high[:, None] >= low[None, :])
-    return scoring.reaches(offset - block + 1, offset + block - 1) & overlap.any(-1)
+def block_shape(length: int, tuning: Tuning) -> tuple[int, int]:
+    """How many blocks, of what size. They are equal, and as little padded as can be."""
+    count = -(-length // (tuning.block_size or (128 if target().platform == "cpu" else 512)))
+    return count, -(-length // count)
 
 
-def _over_keys(visible: Array, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
-    """Folds `body` over the key blocks from the first visible one to the last."""
-    if len(visible) == 1:
+def to_blocks(x: Array, k: Array, count: int, block: int) -> Array:
+    batch, _, kv_heads, size = k.shape
+    x = pad(x, count * block).reshape(batch, count, block, kv_heads, -1, size)
+    return x.transpose(1, 0, 3, 4, 2, 5).reshape(count, batch, kv_heads, -1, size)
+
+
+def from_blocks(x: Array, block: int) -> Array:
+    count, batch, kv_heads, _, size = x.shape
+    x = x.reshape(count, batch, kv_heads, -1, block, size).transpose(1, 0, 4, 2, 3, 5)
+    return x.reshape(batch, count * block, -1, size)
+
+
+def _over_keys(seen: Array, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+    """Folds `body` over the key blocks that are `seen`."""
+    if len(seen) == 1:
         return body(jnp.int32(0), carry)
-    return lax.fori_loop(jnp.argmax(visible), len(visible) - jnp.argmax(visible[::-1]), body, carry)
+    ranks = jnp.cumsum(seen)
+    return lax.fori_loop(0, ranks[-1], lambda rank, carry: body(jnp.sum(ranks <= rank), carry), carry)
 
 
-def _logits(q: Array, k: Array, i: Array, j: Array, segments: Array, scoring: Scoring) -> tuple[Array, Array]:
-    """The logits [b, h, g·t, t] of query block i on key block j, and their mask."""
-    block = segments.shape[-1]
-    index = jnp.arange(block)
-    q_index, q_segments = (jnp.tile(x, q.shape[2] // block) for x in (i * block + index, segments[i]))
-    mask = scoring.mask(q_index, j * block + index, q_segments, segments[j])
-    return scoring.logits(_product("bhqd,bhkd->bhqk", q, k)), mask[:, None]
+def _logits(q: Array, place: Blocks, keys: Keys, j: Array, scoring: Scoring) -> tuple[Array, Array]:
+    """The logits [b, h, g·t, t] of one query block on key block j, and their mask."""
+    index = jnp.arange(place.segments.shape[-1])
+    q_index, q_segments = (jnp.tile(x, q.shape[2] // len(index)) for x in (place.starts + index, place.segments))
+    mask = scoring.mask(q_index, keys.blocks.starts[j] + index, q_segments, keys.blocks.segments[j])
+    return scoring.logits(_product("bhqd,bhkd->bhqk", q, keys.k[j])), mask[:, None]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend(q: Array, k: Array, v: Array, segments: Array, scoring: Scoring) -> Array:
-    return _forward(q, k, v, segments, scoring)[0]
+def forward(q: Array, places: Blocks, keys: Keys, scoring: Scoring) -> tuple[Array, Array]:
+    """The float32 output, and the log-sum-exp. For a query that sees none of these keys, that is about MASKED."""
 
-
-def _forward(q: Array, k: Array, v: Array, segments: Array, scoring: Scoring) -> tuple[Array, tuple[Array, ...]]:
-    def query_block(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
-        i, q_i, visible = inputs
+    def query_block(inputs: tuple[Array, Blocks, Array]) -> tuple[Array, Array]:
+        q_i, place, seen = inputs
 
         def key_block(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, out = carry
-            logits, mask = _logits(q_i, k[j], i, j, segments, scoring)
+            logits, mask = _logits(q_i, place, keys, j, scoring)
             logits = jnp.where(mask, logits, MASKED)
             new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
-            # A query sees itself at least, and that block's rescaling wipes out any wholly masked one before it.
+            # The rescaling at a query's first visible key wipes out the wholly masked blocks before it.
             weights, rescale = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
-            out = out * rescale + _product("bhqk,bhkd->bhqd", weights.astype(v.dtype), v[j])
+            out = out * rescale + _product("bhqk,bhkd->bhqd", weights.astype(keys.v.dtype), keys.v[j])
             return new_peak, total * rescale + weights.sum(-1, keepdims=True), out
 
         out = jnp.zeros_like(q_i, jnp.float32)
-        peak, total, out = _over_keys(visible, key_block, (out[..., :1] + MASKED, out[..., :1], out))
-        return (out / total).astype(q.dtype), peak + jnp.log(total)
+        peak, total, out = _over_keys(seen, key_block, (out[..., :1] + MASKED, out[..., :1] + 1, out))
+        return out / total, peak + jnp.log(total)
 
-    out, log_total = lax.map(query_block, (jnp.arange(len(q)), q, visible_blocks(segments, scoring)))
-    return out, (q, k, v, segments, out, log_total)
+    return lax.map(query_block, (q, places, visible(places, keys.blocks, scoring).any(-1)))
 
 
-def _backward(scoring: Scoring, saved: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, Array, None]:
-    q, k, v, segments, out, log_total = saved
+def backward(
+    q: Array, places: Blocks, keys: Keys, out: Array, log_total: Array, d_out: Array, scoring: Scoring
+) -> tuple[Array, Array, Array]:
+    """These keys' float32 share of dq, dk and dv. `out` and `log_total` are over all the keys."""
     expected = jnp.sum(d_out.astype(jnp.float32) * out, -1, keepdims=True)
 
-    def query_block(d_kv: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
-        i, q_i, d_out_i, log_total_i, expected_i, visible = inputs
+    def query_block(d_kv: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], Array]:
+        q_i, place, d_out_i, log_total_i, expected_i, seen = inputs
 
         def key_block(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             dq_i, dk, dv = carry
-            logits, mask = _logits(q_i, k[j], i, j, segments, scoring)
+            logits, mask = _logits(q_i, place, keys, j, scoring)
             weights = jnp.exp(jnp.where(mask, logits, MASKED) - log_total_i)
-            d_weights = _product("bhqd,bhkd->bhqk", d_out_i, v[j])
+            d_weights = _product("bhqd,bhkd->bhqk", d_out_i, keys.v[j])
             d_products = (weights * (d_weights - expected_i) * scoring.slope(logits)).astype(q.dtype)
             return (
-                dq_i + _product("bhqk,bhkd->bhqd", d_products, k[j]),
+                dq_i + _product("bhqk,bhkd->bhqd", d_products, keys.k[j]),
                 _add_at(dk, j, _product("bhqk,bhqd->bhkd", d_products, q_i)),
-                _add_at(dv, j, _product("bhqk,bhqd->bhkd", weights.astype(v.dtype), d_out_i)),
+                _add_at(dv, j, _product("bhqk,bhqd->bhkd", weights.astype(q.dtype), d_out_i)),
             )
 
-        dq_i, dk, dv = _over_keys(visible, key_block, (jnp.zeros_like(q_i, jnp.float32), *d_kv))
-        return (dk, dv), dq_i.astype(q.dtype)
+        dq_i, dk, dv = _over_keys(seen, key_block, (jnp.zeros_like(q_i, jnp.float32), *d_kv))
+        return (dk, dv), dq_i
 
-    (dk, dv), dq = lax.scan(
-        query_block,
-        (jnp.zeros_like(k, jnp.float32), jnp.zeros_like(v, jnp.float32)),
-        (jnp.arange(len(q)), q, d_out, log_total, expected, visible_blocks(segments, scoring)),
-    )
-    return dq, dk.astype(k.dtype), dv.astype(v.dtype), None
+    zeros = jnp.zeros_like(keys.k, jnp.float32)
+    seen = visible(places, keys.blocks, scoring).any(-1)
+    (dk, dv), dq = lax.scan(query_block, (zeros, zeros), (q, places, d_out, log_total, expected, seen))
+    return dq, dk, dv
 
 
 def _add_at(blocks: Array, index: Array, block: Array) -> Array:
@@ -129,4 +135,20 @@ def _add_at(blocks: Array, index: Array, block: Array) -> Array:
     return lax.dynamic_update_index_in_dim(blocks, blocks[index] + block, index, 0)
 
 
-_attend.defvjp(_forward, _backward)
+@partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _attend(q: Array, k: Array, v: Array, blocks: Blocks, scoring: Scoring) -> Array:
+    return _attend_forward(q, k, v, blocks, scoring)[0]
+
+
+def _attend_forward(q: Array, k: Array, v: Array, blocks: Blocks, scoring: Scoring) -> tuple[Array, tuple]:
+    out, log_total = forward(q, blocks, Keys(k, v, blocks), scoring)
+    out, log_total = checkpoint_name(out.astype(q.dtype), SAVED), checkpoint_name(log_total, SAVED)
+    return out, (q, Keys(k, v, blocks), out, log_total)
+
+
+def _attend_backward(scoring: Scoring, saved: tuple, d_out: Array) -> tuple[Array | None, ...]:
+    q, keys, out, log_total = saved
+    return *(x.astype(q.dtype) for x in backward(q, keys.blocks, keys, out, log_total, d_out, scoring)), None
+
+
+_attend.defvjp(_attend_forward, _attend_backward)

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from easylaunch_kernels.target import target
+
 _product = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
@@ -54,7 +56,7 @@ def cross_entropy(
 def _chunks(chunk_size: int | None, hidden: Array, *per_token: Array) -> tuple[Array, ...]:
     """Flattens the tokens and splits them into equal chunks, padded with zeros."""
     tokens = per_token[0].size
-    count = -(-tokens // (chunk_size or (256 if jax.default_backend() == "cpu" else 2048)))
+    count = -(-tokens // (chunk_size or (256 if target().platform == "cpu" else 2048)))
     size = -(-tokens // count)
 
     def split(x: Array) -> Array:

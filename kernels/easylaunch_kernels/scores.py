@@ -7,6 +7,17 @@ import jax.numpy as jnp
 
 # Finite, so that a block in which a query sees no key gives no NaN.
 MASKED = -1e30
+SAVED = "attention"
+"""The `checkpoint_name` of a back end's results. A remat policy that saves it need not run the forward kernel again."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How a call is computed. None of it changes the result, beyond rounding."""
+
+    block_size: int | None = None
+    axis_name: str | None = None
+    interpret: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,15 @@
 import jax
 import jax.numpy as jnp
 
-from easylaunch_kernels.scores import MASKED, Scoring
+from easylaunch_kernels.padding import segment_ids
+from easylaunch_kernels.scores import MASKED, Scoring, Tuning
 
 
-def vanilla_attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scoring: Scoring) -> jax.Array:
-    index = jnp.arange(q.shape[1])
-    return masked_attention(q, k, v, scoring.mask(index, index, segments, segments), scoring)
+def vanilla_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, scoring: Scoring, tuning: Tuning
+) -> jax.Array:
+    index, ids = jnp.arange(q.shape[1]), segment_ids(segments, q, q.shape[1])
+    return masked_attention(q, k, v, scoring.mask(index, index, ids, ids), scoring)
 
 
 def masked_attention(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, scoring: Scoring) -> jax.Array:

@@ -29,6 +29,12 @@ class Context:
     """A run's own copy, which stands in for the tokenizer that the config names."""
     choices: dict[str, Any] = field(default_factory=dict)
     """What components chose for "auto". It goes into run.json."""
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why, for some of those."""
+    earlier_choices: dict[str, Any] = field(default_factory=dict)
+    """Those of the run's last start, if its model, mesh and devices are the same. Keeping them keeps a resume exact."""
+    row: dict[str, tuple[int, ...]] | None = None
+    """The shapes of one row's arrays, once there is data."""
 
     rngs: "nnx.Rngs" = field(init=False)
     """For a model's initial weights."""

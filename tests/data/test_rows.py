@@ -31,6 +31,8 @@ def test_every_token_but_a_documents_first_is_a_target_once_within_its_own_segme
     path = tiny.jsonl("rows.jsonl", [{"input_ids": ids} for ids in documents])
     batch = everything(data_of(path=path, seq_len=seq_len, packing=packing).train)
     mask = batch["mask"]
+    assert ("segments" in batch) == packing
+    batch.setdefault("segments", np.zeros_like(mask))
     assert batch["targets"][mask].tolist() == [one for ids in documents for one in ids[1:]]
     assert (batch["inputs"][mask] + 1 == batch["targets"][mask]).all()
     firsts = [ids[0] for ids in documents]

@@ -1,31 +1,110 @@
+"""Every back end against `vanilla`. Off their own hardware, `flash` and `splash` are interpreted, and `cudnn` runs
+its padding and masks around XLA's attention."""
+
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec
 
-from easylaunch_kernels import attention, backends
-from easylaunch_kernels.blockwise import visible_blocks
-from easylaunch_kernels.scores import Scoring
+from easylaunch_kernels import Scoring, attention, backends, flash, register_backend, ring, tiles
+from easylaunch_kernels.backends import BACKENDS, Needs, choose
+from easylaunch_kernels.target import Target
+
+CASES = {
+    **{f"length {length}": {"length": length, "segments": "packed"} for length in (1, 127, 129, 192)},
+    "causal": {},
+    "window and cap": {"window": 70, "soft_cap": 3.0, "scale": 0.5},
+    "window": {"window": 70},
+    "bidirectional": {"causal": False, "length": 131},
+    "bidirectional, packed": {"causal": False, "segments": "packed"},
+    "bidirectional window": {"causal": False, "window": 50},
+    "ids that recur": {"segments": "recurring"},
+    "one head for six, of 40": {"heads": (6, 1), "size": 40, "segments": "packed"},
+    "heads of 256": {"heads": (2, 2), "size": 256, "length": 70},
+}
+QUICK = ("length 129", "window and cap", "bidirectional window", "one head for six, of 40")
 
 
-def inputs(length, heads=4, kv_heads=2, size=8):
+def inputs(length=300, heads=(4, 2), size=32, segments=None, **options):
     chance = np.random.default_rng(length)
-    q, k, v, cotangent = (
-        chance.normal(size=(2, length, h, size)).astype("f") for h in (heads, kv_heads, kv_heads, heads)
+    arrays = [chance.normal(size=(2, length, count, size)).astype("f") for count in (*heads, *heads[::-1])]
+    ids = {
+        "packed": np.cumsum(chance.random((2, length)) < 0.02, 1),
+        "recurring": np.tile(np.repeat([5, 2, 5], 100), (2, 1)),
+    }
+    return [x.astype(jnp.bfloat16).astype("f") for x in arrays], options | {"segments": ids.get(segments)}
+
+
+def around_the_ring(q, k, v, segments, **options):
+    length, spec = q.shape[1], PartitionSpec(None, "ring")
+    devices = next(count for count in (8, 4, 3, 2, 1) if length % count == 0 and count <= jax.device_count())
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:devices]), ("ring",))
+
+    def stretch(q, k, v, segments):
+        return attention(q, k, v, segments=segments, axis_name="ring", block_size=16, **options)
+
+    return jax.shard_map(stretch, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)(q, k, v, segments)
+
+
+@functools.cache
+def results(case, backend, dtype, interpret=True):
+    """The output, dq, dk and dv."""
+    (q, k, v, cotangent), options = inputs(**CASES[case])
+    function = functools.partial(
+        around_the_ring if backend == "ring" else attention, backend=backend, interpret=interpret, **options
     )
-    return q, k, v, cotangent, np.cumsum(chance.random((2, length)) < 0.02, 1)
 
-
-def with_gradients(q, k, v, cotangent, **options):
     def both(q, k, v):
-        out, back = jax.vjp(lambda *qkv: attention(*qkv, **options), q, k, v)
-        return out, *back(cotangent.astype(out.dtype))
+        out, back = jax.vjp(function, q, k, v)
+        assert out.dtype == dtype
+        return out, *back(cotangent.astype(dtype))
 
-    return [np.asarray(x, np.float32) for x in jax.jit(both)(q, k, v)]
+    with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
+        return [np.asarray(x, np.float32) for x in jax.jit(both)(*(x.astype(dtype) for x in (q, k, v)))]
+
+
+def combinations(names):
+    for name, dtype, case in (
+        (name, dtype, case) for name in names for dtype in ("float32", "bfloat16") for case in CASES
+    ):
+        if dtype in BACKENDS[name].dtypes and ("soft_cap" not in CASES[case] or "soft_cap" in BACKENDS[name].features):
+            quick = case in QUICK and dtype == BACKENDS[name].dtypes[0]
+            yield pytest.param(name, dtype, case, marks=[] if quick else pytest.mark.slow)
+
+
+def assert_matches_vanilla(found, case, dtype):
+    exact = results(case, "vanilla", "float32")
+    for ours, plain, expected in zip(found, results(case, "vanilla", dtype), exact, strict=True):
+        if dtype == "float32":
+            np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
+        else:
+            # 1e-5 is float32's rounding, for where vanilla is exact: one token's dq is zero.
+            assert np.abs(ours - expected).max() <= 2 * np.abs(plain - expected).max() + 1e-5
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "case"), list(combinations(["sdpa", "blockwise", "flash", "cudnn", "splash", "ring"]))
+)
+def test_output_and_gradients_match_vanilla(backend, dtype, case):
+    assert_matches_vanilla(results(case, backend, dtype), case, dtype)
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize(
+    ("backend", "dtype", "case"),
+    list(
+        combinations([name for name, one in BACKENDS.items() if one.platform == jax.default_backend()] or ["blockwise"])
+    ),
+)
+def test_the_real_kernels_match_vanilla(backend, dtype, case):
+    assert_matches_vanilla(results(case, backend, dtype, interpret=False), case, dtype)
 
 
 def test_vanilla_matches_attention_written_out_in_numpy():
-    q, k, v, _, _ = inputs(9)
+    (q, k, v, _), _ = inputs(9, size=8)
     segments, expected = np.array([[0] * 4 + [1] * 5] * 2), np.zeros_like(q)
     for row, at, head in np.ndindex(2, 9, 4):
         seen = [key for key in range(max(at - 2, 0), at + 1) if segments[row, key] == segments[row, at]]
@@ -35,39 +114,69 @@ def test_vanilla_matches_attention_written_out_in_numpy():
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("backend", ["blockwise", "flash"])
 @pytest.mark.parametrize(
-    ("length", "options"),
+    "options", [{}, {"causal": False, "window": 32}, {"causal": False, "segments": np.arange(128)[None] // 64}]
+)
+def test_masked_blocks_are_never_read(backend, options):
+    """Zero times NaN is NaN, so masking alone would not hide these values."""
+    q, v = jnp.ones((1, 128, 1, 16)), jnp.ones((1, 128, 1, 16)).at[:, 96:].set(jnp.nan)
+    out = attention(q, q, v, backend=backend, block_size=32, interpret=True, **options)
+    np.testing.assert_allclose(out[:, :64], 1, atol=1e-5)
+
+
+def test_flash_streams_only_the_blocks_in_sight():
+    segments = jnp.repeat(jnp.array([[0, 0, 1, 1]]), 32, 1)
+    assert flash.spans(segments, Scoring(1.0), 32, 16, holds_keys=False).tolist() == [[[0, 2], [0, 4], [4, 6], [4, 8]]]
+    assert flash.spans(segments, Scoring(1.0), 32, 16, holds_keys=True).tolist() == [[[0, 4], [2, 4], [4, 8], [6, 8]]]
+
+
+def test_every_device_of_the_ring_has_the_same_causal_work():
+    mesh, spec = jax.sharding.Mesh(np.array(jax.local_devices()), ("ring",)), PartitionSpec("ring")
+    blocks = tiles.cut(jnp.zeros((1, 16 * 4), jnp.int32), 4)
+    starts = jax.shard_map(functools.partial(ring.deal, axis="ring"), mesh=mesh, in_specs=spec, out_specs=spec)(
+        blocks.starts
+    )
+    dealt = blocks._replace(starts=np.asarray(starts))
+    work = np.asarray(tiles.visible(dealt, dealt, Scoring(1.0))).reshape(8, 2, 8, 2).sum((1, 3))
+    assert (work == 2 + np.eye(8)).all()
+
+
+H100, T4, TPU, CPU = (
+    Target("gpu", "NVIDIA H100 80GB HBM3"),
+    Target("gpu", "Tesla T4"),
+    Target("tpu", "TPU v5"),
+    Target("cpu", "cpu"),
+)
+
+
+@pytest.mark.parametrize(
+    ("needs", "expected"),
     [
-        *((length, {"segments": True}) for length in (1, 127, 129, 192)),
-        (300, {}),
-        (300, {"window": 70, "soft_cap": 3.0}),
-        (300, {"causal": False, "segments": True}),
-        (300, {"causal": False, "window": 50}),
+        (Needs(H100, "bfloat16", 4096, 128), "cudnn"),
+        (Needs(H100, "bfloat16", 4096, 128, frozenset({"segments"})), "flash"),
+        (Needs(H100, "bfloat16", 4096, 128, frozenset({"soft_cap"})), "flash"),
+        (Needs(H100, "float32", 4096, 128), "flash"),
+        (Needs(H100, "bfloat16", 4096, 512), "blockwise"),
+        (Needs(T4, "float16", 4096, 128), "blockwise"),
+        (Needs(TPU, "bfloat16", 4096, 128, frozenset({"segments"})), "splash"),
+        (Needs(TPU, "bfloat16", 4096, 128, frozenset({"sequence"})), "ring"),
+        (Needs(CPU, "float32", 4096, 64), "blockwise"),
     ],
 )
-def test_blockwise_matches_vanilla_in_output_and_gradients(length, options):
-    *arrays, segments = inputs(length)
-    options = options | ({"segments": segments} if "segments" in options else {})
-    ours, plain = (with_gradients(*arrays, backend=backend, **options) for backend in ("blockwise", "vanilla"))
-    for found, expected in zip(ours, plain, strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-4)
+def test_what_auto_chooses(needs, expected):
+    assert choose("auto", needs)[0] == expected
 
 
-def test_segment_ids_need_not_ascend():
-    *arrays, _ = inputs(300)
-    segments = np.tile(np.repeat([5, 2, 5], 100), (2, 1))
-    ours, plain = (with_gradients(*arrays, backend=name, segments=segments) for name in ("blockwise", "vanilla"))
-    for found, expected in zip(ours, plain, strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-4)
-
-
-def test_blocks_that_are_masked_whole_are_skipped():
-    segments = jnp.repeat(jnp.array([0, 0, 1, 1]), 8).reshape(4, 1, 8)
-    assert visible_blocks(segments, Scoring(1.0)).tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
-    assert visible_blocks(0 * segments, Scoring(1.0, window=9))[3].tolist() == [0, 0, 1, 1]
-
-
-def test_a_back_end_that_lacks_a_feature_refuses(monkeypatch):
-    monkeypatch.setitem(backends.BACKENDS, "bare", backends.Backend(None, frozenset()))
-    with pytest.raises(ValueError, match="'bare' lacks window. Use one of: vanilla, blockwise"):
-        attention(*inputs(4)[:3], window=2, backend="bare")
+def test_a_back_end_that_cannot_honour_a_call_refuses_and_lists_those_that_can(monkeypatch):
+    monkeypatch.setattr(backends, "BACKENDS", dict(BACKENDS))
+    register_backend("bare", None, ["segments"])
+    (q, k, v, _), _ = inputs(4)
+    for backend, fault in (
+        ("bare", "lacks soft_cap"),
+        ("sdpa", "lacks soft_cap"),
+        ("flash", "needs a GPU"),
+        ("flahs", "is unknown"),
+    ):
+        with pytest.raises(ValueError, match=f"'{backend}' {fault}. Use one of: vanilla, blockwise, ring$"):
+            attention(q, k, v, soft_cap=2.0, backend=backend)

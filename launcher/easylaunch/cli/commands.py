@@ -3,6 +3,7 @@
 from easylaunch.cli.completion import Completion
 from easylaunch.cli.config import ShowConfig
 from easylaunch.cli.data import Prepare, Preview, TrainTokenizer
+from easylaunch.cli.doctor import Doctor
 from easylaunch.cli.eval import Evaluate
 from easylaunch.cli.init import Init
 from easylaunch.cli.report import Report
@@ -18,6 +19,7 @@ COMMANDS: dict[str, type] = {
     "data prepare": Prepare,
     "data preview": Preview,
     "data tokenizer": TrainTokenizer,
+    "doctor": Doctor,
     "report": Report,
     "completion": Completion,
 }

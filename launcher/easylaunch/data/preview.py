@@ -32,7 +32,7 @@ def preview(rows: Rows, count: int, seed: int | None, tokenizer: Tokenizer, colo
 
 def _segments(row: dict[str, np.ndarray], tokenizer: Tokenizer, marks: tuple[str, str]) -> list[str]:
     ids, trained = np.append(row["inputs"][:1], row["targets"]), np.append(False, row["mask"] != 0)
-    segments = row.get("segments", np.zeros_like(row["inputs"]))
+    segments = row.get("segments", np.cumsum(row.get("positions", np.ones_like(row["inputs"])) == 0))
     # The last target is no input, so it has no segment. It belongs to the last one if it is trained.
     segments = np.append(segments, segments[-1]) if trained[-1] else segments
     lines = []

@@ -60,8 +60,8 @@ class TokenRows:
     Packed, the windows run over the whole stream. Unpacked, they start anew at each of `starts`.
     """
 
-    def __init__(self, tokens: np.ndarray, starts: np.ndarray, seq_len: int) -> None:
-        self.tokens, self.starts, self.seq_len = tokens, starts, seq_len
+    def __init__(self, tokens: np.ndarray, starts: np.ndarray, seq_len: int, packed: bool) -> None:
+        self.tokens, self.starts, self.seq_len, self.packed = tokens, starts, seq_len, packed
         self.row_starts = np.concatenate([[0], np.cumsum(-(-np.maximum(np.diff(starts) - 1, 0) // seq_len))])
 
     def __len__(self) -> int:
@@ -75,10 +75,11 @@ class TokenRows:
         for row, begin, end in zip(words, begins.tolist(), ends.tolist(), strict=True):
             row[: end - begin] = self.tokens[begin:end]
             row[end - begin : end - begin + 1] |= FIRST  # Padding is a segment of its own.
-        return _from_words(words)
+        return _from_words(words, self.packed)
 
 
-def _from_words(words: np.ndarray) -> Batch:
+def _from_words(words: np.ndarray, packed: bool = False) -> Batch:
+    """Rows that hold one document each need no `segments`, which lets attention take a faster path."""
     ids, first = (words & ID).view(np.int32), words[:, :-1] >= FIRST
     first[:, 0] = True
     index = np.arange(first.shape[1], dtype=np.int32)
@@ -86,7 +87,7 @@ def _from_words(words: np.ndarray) -> Batch:
         "inputs": ids[:, :-1],
         "targets": ids[:, 1:],
         "mask": words[:, 1:] < UNTRAINED,
-        "segments": np.cumsum(first, 1, np.int32),
+        **({"segments": np.cumsum(first, 1, np.int32)} if packed else {}),
         "positions": index - np.maximum.accumulate(first * index, 1),
     }
 

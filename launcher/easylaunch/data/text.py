@@ -36,7 +36,8 @@ class Part(NamedTuple):
         return np.concatenate([[self.begin], inside, [self.end]])
 
     def rows(self, seq_len: int, packing: bool) -> TokenRows:
-        return TokenRows(self.corpus.tokens, np.array([self.begin, self.end]) if packing else self.starts, seq_len)
+        starts = np.array([self.begin, self.end]) if packing else self.starts
+        return TokenRows(self.corpus.tokens, starts, seq_len, packed=packing)
 
     def target_counts(self) -> Iterator[int]:
         """The trained tokens in each stretch. Read from the file, since mapped pages would add up in memory."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from easylaunch.parallel.activations import FEATURES, ROWS, constrain
+from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, usable
 
 
 class Stacked(nnx.Module):
@@ -34,8 +34,9 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         # As one matrix of tokens: with two axes to sum over, the weight's gradient would cost a transposed copy.
-        tokens = jnp.einsum("ti,oi->to", x.reshape(-1, x.shape[-1]), self.weight[...].astype(x.dtype))
-        return tokens.reshape(*x.shape[:-1], -1)
+        # Two axes that are both sharded cannot be joined.
+        tokens = x if usable(TOKENS) else x.reshape(-1, x.shape[-1])
+        return jnp.einsum("...i,oi->...o", tokens, self.weight[...].astype(x.dtype)).reshape(*x.shape[:-1], -1)
 
 
 class Embedding(nnx.Module):
@@ -43,7 +44,7 @@ class Embedding(nnx.Module):
         self.weight = _normal((rows, size), std, dtype, rngs)
 
     def __call__(self, ids: Array) -> Array:
-        return constrain(constrain(self.weight[...], FEATURES, None)[ids], ROWS, None, None)
+        return constrain(constrain(self.weight[...], FEATURES, None)[ids], ROWS, TOKENS, None)
 
 
 class RMSNorm(nnx.Module):

@@ -1,8 +1,10 @@
 """The settings of the built-in models."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from easylaunch.config.fields import Execution, Settings, replace
 from easylaunch.config.tree import derive
@@ -11,6 +13,8 @@ from easylaunch.config.units import Count, Positive, ShareBelowOne
 if TYPE_CHECKING:
     from easylaunch.context import Context
     from easylaunch.models.transformer import CausalLM
+
+AttentionName = Literal["auto", "vanilla", "sdpa", "blockwise", "flash", "cudnn", "splash", "ring"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +78,8 @@ class Transformer(Settings):
     """Number type of the weights. Small updates are lost in bfloat16."""
     precision: Literal["default", "high", "highest"] = "default"
     """Precision of float32 matrix products on accelerators; highest is true float32."""
-    attention: Execution[Literal["auto", "blockwise", "vanilla"]] = "auto"
-    """Attention back end. auto: blockwise."""
+    attention: Execution[AttentionName | str] = "auto"
+    """Attention back end, or the name of one that a recipe registers. auto: the fastest that suits."""
     remat: Execution[Literal["auto", "none", "selective", "full"]] = "auto"
     """What the backward pass recomputes to save memory. auto: selective on accelerators, none on a CPU."""
     scan_layers: Execution[bool | Literal["auto"]] = "auto"
@@ -92,6 +96,12 @@ class Transformer(Settings):
 
     def problems(self) -> Iterator[str]:
         heads = self.num_attention_heads
+        # A recipe that registers a back end has imported the table. Otherwise that would only cost an import of JAX.
+        names = dict.fromkeys(
+            [*get_args(AttentionName), *getattr(sys.modules.get("easylaunch_kernels.backends"), "BACKENDS", ())]
+        )
+        if self.attention not in names:
+            yield f"attention {self.attention!r} is unknown. Use one of {', '.join(names)}, or register it in a recipe."
         if self.head_dim is None:
             yield f"hidden_size {self.hidden_size} does not divide over {heads} heads. Change one, or set head_dim."
         elif self.head_dim % 2:
@@ -104,11 +114,11 @@ class Transformer(Settings):
             yield "layer_types has sliding layers. Set sliding_window."
 
     def create(self, context: "Context") -> "CausalLM":
+        from easylaunch.models.attention import choose_attention, sharded_attention
         from easylaunch.models.transformer import CausalLM
 
         on_cpu = context.mesh.devices.flat[0].platform == "cpu"
         automatic = {
-            "attention": "blockwise",
             "dtype": "float32" if on_cpu else "bfloat16",
             "remat": "none" if on_cpu else "selective",
             "scan_layers": not on_cpu or self.num_hidden_layers > 8,
@@ -116,5 +126,7 @@ class Transformer(Settings):
         chosen = {
             key: value if getattr(self, key) == "auto" else getattr(self, key) for key, value in automatic.items()
         }
-        context.choices.update(chosen)
-        return CausalLM(derive(replace(self, vocab_size=context.vocab_size, **chosen)), context.rngs)
+        shape = derive(replace(self, vocab_size=context.vocab_size, **chosen))
+        backend, block, context.reasons["attention"] = choose_attention(context, shape, shape.dtype)
+        context.choices.update(chosen, attention=backend, **({"attention_block": block} if block else {}))
+        return CausalLM(shape, partial(sharded_attention, backend=backend, block_size=block), context.rngs)

@@ -1,5 +1,6 @@
 """The one decoder. Model families differ only by its settings."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,22 +9,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import PartitionSpec
 
 from easylaunch.models import rope
 from easylaunch.models.layers import Embedding, Linear, RMSNorm, Stacked, dropout, fold, stack
-from easylaunch.parallel.activations import FEATURES, ROWS, constrain, per_shard, usable
-from easylaunch_kernels import attention
-from easylaunch_kernels.scores import Scoring
+from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain
+from easylaunch_kernels.scores import SAVED, Scoring
 from easylaunch_kernels.vanilla import masked_attention
 
 # `Transformer` settings with nothing left none or "auto".
 Shape = Any
+Attend = Callable[..., Array]
 
 _REMAT_POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
     # The narrow tensors stay. The MLP's wide ones, which are most of a layer's memory, are recomputed.
-    "selective": jax.checkpoint_policies.save_only_these_names("q", "k", "v", "attention_out"),
+    "selective": jax.checkpoint_policies.save_only_these_names("q", "k", "v", SAVED, "o"),
 }
 
 
@@ -52,7 +52,7 @@ def _norm(shape: Shape, size: int) -> RMSNorm:
 
 
 class Attention(nnx.Module):
-    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: Shape, attend: Attend, rngs: nnx.Rngs) -> None:
         q_size, kv_size = shape.num_attention_heads * shape.head_dim, shape.num_key_value_heads * shape.head_dim
         self.q_proj = _linear(shape, rngs, shape.hidden_size, q_size)
         self.k_proj = _linear(shape, rngs, shape.hidden_size, kv_size)
@@ -60,7 +60,7 @@ class Attention(nnx.Module):
         self.o_proj = _linear(shape, rngs, q_size, shape.hidden_size, residual=True)
         self.q_norm = _norm(shape, shape.head_dim) if shape.qk_norm else None
         self.k_norm = _norm(shape, shape.head_dim) if shape.qk_norm else None
-        self.head_dim, self.backend = shape.head_dim, shape.attention
+        self.head_dim, self.attend = shape.head_dim, attend
 
     def __call__(self, x: Array, tokens: Tokens, window: int | None, cache: Cache | None) -> tuple[Array, Cache | None]:
         q, k, v = (
@@ -71,24 +71,14 @@ class Attention(nnx.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = rope.rotate(q, tokens.rotation), rope.rotate(k, tokens.rotation)
         if cache is None:
-            out = self._attend(q, k, v, tokens.segments, window)
+            out = self.attend(q, k, v, tokens.segments, window=window)
         else:
             slots = jnp.arange(len(x))[:, None], tokens.positions
             cache = Cache(cache.k.at[slots].set(k), cache.v.at[slots].set(v))
             scoring = Scoring(self.head_dim**-0.5, window=window)
             distance = tokens.positions[:, :, None] - jnp.arange(cache.k.shape[1])
             out = masked_attention(q, cache.k, cache.v, scoring.reaches(distance, distance), scoring)
-        return checkpoint_name(self.o_proj(out.reshape(*x.shape[:2], -1)), "attention_out"), cache
-
-    def _attend(self, q: Array, k: Array, v: Array, segments: Array | None, window: int | None) -> Array:
-        # Shard by shard, so that each device skips the blocks that its own rows mask, with no communication.
-        rows = usable(ROWS, len(q))
-        heads = PartitionSpec(rows, None, usable(FEATURES, k.shape[2]), None)
-
-        def attend(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
-            return attention(q, k, v, segments=segments, window=window, backend=self.backend)
-
-        return per_shard(attend, (heads, heads, heads, PartitionSpec(rows)), heads)(q, k, v, segments)
+        return checkpoint_name(self.o_proj(out.reshape(*x.shape[:2], -1)), "o"), cache
 
 
 class MLP(nnx.Module):
@@ -98,13 +88,13 @@ class MLP(nnx.Module):
         self.down_proj = _linear(shape, rngs, shape.intermediate_size, shape.hidden_size, residual=True)
 
     def __call__(self, x: Array) -> Array:
-        return self.down_proj(constrain(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x), ROWS, None, FEATURES))
+        return self.down_proj(constrain(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x), ROWS, TOKENS, FEATURES))
 
 
 class Block(Stacked):
-    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: Shape, attend: Attend, rngs: nnx.Rngs) -> None:
         self.input_layernorm = _norm(shape, shape.hidden_size)
-        self.self_attn = Attention(shape, rngs)
+        self.self_attn = Attention(shape, attend, rngs)
         self.post_attention_layernorm = _norm(shape, shape.hidden_size)
         self.mlp = MLP(shape, rngs)
         self.dropout = shape.dropout
@@ -113,17 +103,17 @@ class Block(Stacked):
         self, x: Array, tokens: Tokens, keys: Array | None, cache: Cache | None, *, window: int | None
     ) -> tuple[Array, Cache | None]:
         attended, cache = self.self_attn(self.input_layernorm(x), tokens, window, cache)
-        x = constrain(x + dropout(attended, self.dropout, fold(keys, 0)), ROWS, None, None)
+        x = constrain(x + dropout(attended, self.dropout, fold(keys, 0)), ROWS, TOKENS, None)
         x = x + dropout(self.mlp(self.post_attention_layernorm(x)), self.dropout, fold(keys, 1))
-        return constrain(x, ROWS, None, None), cache
+        return constrain(x, ROWS, TOKENS, None), cache
 
 
 class Decoder(nnx.Module):
-    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: Shape, attend: Attend, rngs: nnx.Rngs) -> None:
         self.embed_tokens = Embedding(
             shape.vocab_size, shape.hidden_size, std=shape.initializer_range, dtype=shape.param_dtype, rngs=rngs
         )
-        self.layers = stack(partial(Block, shape), shape.num_hidden_layers, rngs)
+        self.layers = stack(partial(Block, shape, attend), shape.num_hidden_layers, rngs)
         self.norm = _norm(shape, shape.hidden_size)
         self.shape = nnx.static(shape)
 
@@ -177,8 +167,8 @@ class CausalLM(nnx.Module):
         r"norm\.weight": (),
     }
 
-    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
-        self.model = Decoder(shape, rngs)
+    def __init__(self, shape: Shape, attend: Attend, rngs: nnx.Rngs) -> None:
+        self.model = Decoder(shape, attend, rngs)
         self.lm_head = None if shape.tie_word_embeddings else _linear(shape, rngs, shape.hidden_size, shape.vocab_size)
 
     def hidden_states(

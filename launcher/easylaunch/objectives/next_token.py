@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from easylaunch.errors import DataError
-from easylaunch.parallel.activations import FEATURES, ROWS, constrain, per_shard, usable
+from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, per_shard, usable
 from easylaunch_kernels import CrossEntropy, cross_entropy
 
 
@@ -36,9 +36,9 @@ def _call(function: Any, batch: dict[str, Array]) -> Array:
 def _from_hidden(hidden: Array, head: Array, targets: Array, mask: Array, z_loss: float) -> CrossEntropy:
     # Each device cuts its own rows into chunks, so the head is gathered once, not once for each chunk.
     def shard(hidden: Array, head: Array, targets: Array, mask: Array) -> CrossEntropy:
-        return jax.tree.map(lambda total: total[None], cross_entropy(hidden, head, targets, mask, z_loss=z_loss))
+        return jax.tree.map(lambda total: total[None, None], cross_entropy(hidden, head, targets, mask, z_loss=z_loss))
 
-    rows = PartitionSpec(usable(ROWS, len(hidden)))
+    rows = PartitionSpec(usable(ROWS, len(hidden)), usable(TOKENS, hidden.shape[1]))
     sums = per_shard(shard, (rows, PartitionSpec(), rows, rows), rows)(
         hidden, constrain(head, FEATURES, None), targets, mask
     )

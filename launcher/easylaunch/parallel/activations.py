@@ -10,6 +10,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 ROWS = "fsdp"
+TOKENS = "sequence"
 FEATURES = "tensor"
 
 
@@ -22,15 +23,21 @@ def usable(axis: str | None, *sizes: int) -> str | None:
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
-    if not any(usable(axis) for axis in (ROWS, FEATURES)):
+    if not any(usable(axis) for axis in (ROWS, TOKENS, FEATURES)):
         return x
     spec = PartitionSpec(*(usable(axis, size) for axis, size in zip(axes, x.shape, strict=True)))
     return jax.lax.with_sharding_constraint(x, spec)
 
 
-def per_shard(function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any) -> Callable[..., Any]:
-    """`function`, run on each shard of the axes that the specs name. Other axes stay with the compiler."""
-    axes = {axis for spec in jax.tree.leaves(in_specs) for axis in spec if axis is not None}
-    if not axes:
+def per_shard(
+    function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any, wholly: bool = False
+) -> Callable[..., Any]:
+    """`function`, run on each shard of the axes that the specs name. Other axes stay with the compiler.
+
+    A Pallas kernel needs `wholly`, which leaves the compiler no axis at all.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    named = {axis for spec in jax.tree.leaves(in_specs) for axis in jax.tree.leaves(tuple(spec))}
+    if not (axes := set(mesh.auto_axes) if wholly and mesh.size > 1 else named):
         return function
     return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False)

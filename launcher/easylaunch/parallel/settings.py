@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from easylaunch.context import Context
 
-AXES = ("data", "fsdp", "tensor")
+AXES = ("data", "fsdp", "sequence", "tensor")
 
 
 def axes_of(entry: Any) -> tuple[str, ...]:
@@ -32,11 +32,13 @@ class Mesh(Settings):
     """Devices that share out both the batch and the weights. By default -1, unless another axis is."""
     tensor: int = 1
     """Devices that share out each matrix product."""
+    sequence: int = 1
+    """Devices that share out the tokens of each row, for long contexts."""
     rules: dict[Pattern, tuple[str | tuple[str, ...] | None, ...]] = field(default_factory=dict)
     """Pattern → an axis or "none" for each dimension of one layer's weight. These go ahead of the model's own."""
 
     def derived(self) -> dict[str, Any]:
-        return {"fsdp": 1 if -1 in (self.data, self.tensor) else -1}
+        return {"fsdp": 1 if -1 in (self.data, self.tensor, self.sequence) else -1}
 
     @property
     def sizes(self) -> dict[str, int]:

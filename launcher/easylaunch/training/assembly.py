@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from easylaunch.config.fields import Role
@@ -57,7 +58,10 @@ def check_batch(context: Context) -> None:
 
 def create_data(context: Context) -> Data:
     has_vocabulary = hasattr(context.config.model, "vocab_size")
-    return as_data(context.config.data.create(context), context.vocab_size if has_vocabulary else None)
+    data = as_data(context.config.data.create(context), context.vocab_size if has_vocabulary else None)
+    if rows := data.train or data.eval:
+        context.row = {name: array.shape[1:] for name, array in rows.take(np.arange(1)).items()}
+    return data
 
 
 def create_layout(context: Context) -> Layout:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from easylaunch.context import Context
+from easylaunch.diagnosis.machine import idle_accelerator
 from easylaunch.parallel.pieces import batch_sharding
 from easylaunch.reporting import figures
 from easylaunch.reporting.progress import Progress
@@ -41,6 +42,12 @@ def train_in(visit: Visit, context: Context, signals: Signals, clock: Clock) -> 
     fork = None if saved else visit.fork()
     with assembly.on_devices(), contextlib.ExitStack() as stack:
         assembly.check_batch(context)
+        kind = context.mesh.devices.flat[0].device_kind
+        devices = {"count": context.mesh.size, "kind": kind, "mesh": dict(context.mesh.shape)}
+        if saved and visit.previous and visit.previous.get("devices") == devices and not visit.changed("model."):
+            context.earlier_choices = visit.previous["choices"]
+        if idle := idle_accelerator(jax.default_backend()):
+            context.log.warning(idle)
         with signals.raising():
             data = assembly.create_data(context)
         parts = assembly.assemble(context, data, clock, saved)
@@ -51,11 +58,6 @@ def train_in(visit: Visit, context: Context, signals: Signals, clock: Clock) -> 
         run = Run(context, _state(context, parts, saved, fork), {}, visit.folder.path, clock)
         _trace(run, parts, sample)
         _announce(visit, run, saved)
-        devices = {
-            "count": context.mesh.size,
-            "kind": context.mesh.devices.flat[0].device_kind,
-            "mesh": dict(context.mesh.shape),
-        }
         facts = {"total_steps": context.total_steps, "parameters": context.layout.size, "devices": devices}
         visit.begin(context, run.step, **facts, **({"forked_from": f"{fork.folder.path}@{fork.step}"} if fork else {}))
 

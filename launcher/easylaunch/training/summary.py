@@ -9,7 +9,9 @@ from easylaunch.training.assembly import Parts
 def summary(context: Context, parts: Parts, folder: str, row_length: int | None) -> str:
     config, mesh, layout = context.config, context.mesh, context.layout
     kinds = {one.key[0]: one.value.rsplit(":", 1)[-1] for one in settings(config) if one.picks_class}
-    choices = [f"{key} {value}" for key, value in context.choices.items() if key != "micro_batch_size"]
+    choices = [
+        f"{key} {value}" for key, value in context.choices.items() if key not in ("micro_batch_size", *context.reasons)
+    ]
     trainable = f", of which {parts.updater.size:,} train" if parts.updater.size < layout.size else ""
     rows = config.train.batch_size * context.total_steps
     data = [
@@ -26,6 +28,7 @@ def summary(context: Context, parts: Parts, folder: str, row_length: int | None)
     lines = {
         "run": folder,
         "model": ", ".join([kinds["model"], *choices]),
+        **{key: f"{context.choices[key]}: {reason}" for key, reason in context.reasons.items()},
         "parameters": f"{layout.size:,}{trainable}",
         "mesh": f"{axes} on {mesh.size} × {mesh.devices.flat[0].device_kind}",
         "data": ", ".join(data),

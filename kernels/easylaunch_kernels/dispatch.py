@@ -1,0 +1,52 @@
+"""The one attention function."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from easylaunch_kernels.backends import BACKENDS, Needs, choose
+from easylaunch_kernels.scores import Scoring, Tuning
+from easylaunch_kernels.target import target
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    segments: Array | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    scale: float | None = None,
+    backend: str = "auto",
+    block_size: int | None = None,
+    axis_name: str | None = None,
+    interpret: bool = False,
+) -> Array:
+    """Self-attention with a float32 softmax.
+
+    `q` is [batch, length, heads, size]; `k` and `v` may have fewer heads, each shared by a group of query heads.
+    A token sees the tokens with its own id in `segments` [batch, length] that are less than `window` places away.
+    `scale` is 1/√size by default. A back end that cannot honour the call raises ValueError.
+
+    Inside `jax.shard_map`, `axis_name` says that the arrays are this device's stretch of a longer sequence.
+    `interpret` runs an accelerator's back end on any device, slowly.
+    """
+    if q.ndim != 4 or k.shape != v.shape or k.shape[:2] + k.shape[3:] != q.shape[:2] + q.shape[3:]:
+        raise ValueError(f"q, k and v must differ only in q's number of heads: {q.shape}, {k.shape}, {v.shape}")
+    if q.shape[2] % k.shape[2]:
+        raise ValueError(f"{q.shape[2]} query heads do not divide into groups for {k.shape[2]} key-value heads")
+    if not q.dtype == k.dtype == v.dtype:
+        raise ValueError(f"q, k and v must have one number type: {q.dtype}, {k.dtype}, {v.dtype}")
+    if segments is not None and segments.shape != q.shape[:2]:
+        raise ValueError(f"segments must be [batch, length], which is {q.shape[:2]}, not {segments.shape}")
+    for name, value in (("window", window), ("soft_cap", soft_cap), ("block_size", block_size)):
+        if value is not None and value <= 0:
+            raise ValueError(f"{name} must be above 0, not {value}")
+    options = {"segments": segments, "window": window, "soft_cap": soft_cap, "sequence": axis_name}
+    features = {name for name, value in options.items() if value is not None} | (set() if causal else {"bidirectional"})
+    q, k, v = map(jnp.asarray, (q, k, v))
+    name, _ = choose(backend, Needs(target(), q.dtype.name, q.shape[1], q.shape[3], frozenset(features), interpret))
+    segments = None if segments is None else jnp.asarray(segments, jnp.int32)
+    scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale, causal, window, soft_cap)
+    return BACKENDS[name].function(q, k, v, segments, scoring, Tuning(block_size, axis_name, interpret))

@@ -1,0 +1,44 @@
+"""`jax.nn.dot_product_attention`, on XLA or on cuDNN. Both know causality and a causal window; the rest is a mask."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from easylaunch_kernels.padding import needed_segments, pad, round_up, segment_ids
+from easylaunch_kernels.scores import Scoring, Tuning
+
+
+def _call(
+    q: Array, k: Array, v: Array, segments: Array | None, scoring: Scoring, implementation: Literal["xla", "cudnn"]
+) -> Array:
+    if segments is None and (scoring.causal or scoring.window is None):
+        window = None if scoring.window is None or scoring.window >= q.shape[1] else (scoring.window - 1, 0)
+        mask = None
+    else:
+        index, ids = jnp.arange(q.shape[1]), segment_ids(segments, q, q.shape[1])
+        window, mask = None, scoring.mask(index, index, ids, ids)[:, None]
+    return jax.nn.dot_product_attention(
+        q,
+        k,
+        v,
+        mask=mask,
+        scale=scoring.scale,
+        is_causal=scoring.causal,
+        local_window_size=window,
+        implementation=implementation,
+    )
+
+
+def sdpa_attention(q: Array, k: Array, v: Array, segments: Array | None, scoring: Scoring, tuning: Tuning) -> Array:
+    return _call(q, k, v, segments, scoring, "xla")
+
+
+def cudnn_attention(q: Array, k: Array, v: Array, segments: Array | None, scoring: Scoring, tuning: Tuning) -> Array:
+    """cuDNN wants an even length, and a head size that is a multiple of 8."""
+    _, length, _, size = q.shape
+    padded = round_up(length, 2)
+    segments = needed_segments(segments, q, padded, scoring.causal)
+    q, k, v = (pad(x, padded, round_up(size, 8)) for x in (q, k, v))
+    return _call(q, k, v, segments, scoring, "xla" if tuning.interpret else "cudnn")[:, :length, :, :size]

@@ -1,0 +1,84 @@
+"""Context parallelism: each device keeps its queries, while the keys and values travel round a ring.
+
+It runs inside `jax.shard_map`, on consecutive stretches of the sequence. Under a causal mask the last stretch would
+have the most work, so the 2n half-stretches are first dealt out in a zigzag: device d gets halves d and 2n − 1 − d.
+Every device then has the same work at every turn of the ring.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+
+from easylaunch_kernels import blockwise
+from easylaunch_kernels.blockwise import Keys
+from easylaunch_kernels.padding import pad, segment_ids
+from easylaunch_kernels.scores import SAVED, Scoring, Tuning
+from easylaunch_kernels.tiles import Blocks, cut
+
+
+def ring_attention(q: Array, k: Array, v: Array, segments: Array | None, scoring: Scoring, tuning: Tuning) -> Array:
+    axis, length = tuning.axis_name, q.shape[1]
+    if axis is None:
+        return blockwise.blockwise_attention(q, k, v, segments, scoring, tuning)
+    per_half, block = blockwise.block_shape(-(-length // 2), tuning)
+    count = 2 * per_half
+    places = cut(segment_ids(segments, q, count * block), block)
+    places = places._replace(starts=places.starts + lax.axis_index(axis) * length)
+    arrays = [blockwise.to_blocks(pad(x, count * block), k, count, block) for x in (q, k, v)]
+    q, k, v, places = jax.tree.map(partial(deal, axis=axis), (*arrays, places))
+    return blockwise.from_blocks(deal(_attend(q, k, v, places, scoring, axis), axis, back=True), block)[:, :length]
+
+
+def deal(blocks: Array, axis: str, back: bool = False) -> Array:
+    """To the zigzag layout, or `back`. Halves d and 2n − 1 − d are one even and one odd, so each has its own slot."""
+    devices, dealt = lax.axis_size(axis), []
+    for parity, half in enumerate(jnp.split(blocks, 2)):
+        moves = [(home, min(2 * home + parity, 2 * (devices - home) - 1 - parity)) for home in range(devices)]
+        dealt.append(lax.ppermute(half, axis, [(to, home) for home, to in moves] if back else moves))
+    return jnp.concatenate(dealt)
+
+
+def _pass_on(tree: Any, axis: str) -> Any:
+    devices = lax.axis_size(axis)
+    return lax.ppermute(tree, axis, [(device, (device + 1) % devices) for device in range(devices)])
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def _attend(q: Array, k: Array, v: Array, places: Blocks, scoring: Scoring, axis: str) -> Array:
+    return _forward(q, k, v, places, scoring, axis)[0]
+
+
+def _forward(q: Array, k: Array, v: Array, places: Blocks, scoring: Scoring, axis: str) -> tuple[Array, tuple]:
+    def turn(_: Array, carry: tuple[Keys, Array, Array]) -> tuple[Keys, Array, Array]:
+        keys, out, log_total = carry
+        coming = _pass_on(keys, axis)  # Sent before it is needed, so that it travels while this turn computes.
+        part, log_part = blockwise.forward(q, places, keys, scoring)
+        merged = jnp.logaddexp(log_total, log_part)
+        return coming, out * jnp.exp(log_total - merged) + part * jnp.exp(log_part - merged), merged
+
+    own, out = Keys(k, v, places), jnp.zeros_like(q, jnp.float32)
+    _, out, log_total = lax.fori_loop(0, lax.axis_size(axis), turn, (own, out, out[..., :1] - jnp.inf))
+    out, log_total = checkpoint_name(out.astype(q.dtype), SAVED), checkpoint_name(log_total, SAVED)
+    return out, (q, own, out, log_total)
+
+
+def _backward(scoring: Scoring, axis: str, saved: tuple, d_out: Array) -> tuple[Array | None, ...]:
+    q, own, out, log_total = saved
+
+    def turn(_: Array, carry: tuple[Keys, Array, Array, Array]) -> tuple[Keys, Array, Array, Array]:
+        keys, dq, dk, dv = carry
+        coming = _pass_on(keys, axis)
+        more_dq, more_dk, more_dv = blockwise.backward(q, own.blocks, keys, out, log_total, d_out, scoring)
+        # The keys' gradients follow them round, and so end at home.
+        return coming, dq + more_dq, _pass_on(dk + more_dk, axis), _pass_on(dv + more_dv, axis)
+
+    dq, dk, dv = (jnp.zeros_like(x, jnp.float32) for x in (q, own.k, own.v))
+    _, *gradients = lax.fori_loop(0, lax.axis_size(axis), turn, (own, dq, dk, dv))
+    return *(x.astype(q.dtype) for x in gradients), None
+
+
+_attend.defvjp(_forward, _backward)

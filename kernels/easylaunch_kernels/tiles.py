@@ -1,0 +1,30 @@
+"""Which blocks of the score matrix have anything in them."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from easylaunch_kernels.scores import Scoring
+
+
+class Blocks(NamedTuple):
+    """Where n blocks of t tokens lie in the sequence."""
+
+    starts: Array
+    """[n]"""
+    segments: Array
+    """[n, rows, t]"""
+
+
+def cut(segments: Array, size: int) -> Blocks:
+    """From the segments [rows, length] of a whole sequence."""
+    return Blocks(jnp.arange(0, segments.shape[1], size), segments.reshape(len(segments), -1, size).swapaxes(0, 1))
+
+
+def visible(queries: Blocks, keys: Blocks, scoring: Scoring) -> Array:
+    """[query blocks, key blocks, rows]: whether any query of the one may see any key of the other."""
+    offset = (queries.starts[:, None] - keys.starts[None, :])[..., None]
+    near = scoring.reaches(offset - keys.segments.shape[-1] + 1, offset + queries.segments.shape[-1] - 1)
+    q_ids, k_ids = queries.segments[:, None], keys.segments[None, :]
+    return near & (q_ids.min(-1) <= k_ids.max(-1)) & (q_ids.max(-1) >= k_ids.min(-1))

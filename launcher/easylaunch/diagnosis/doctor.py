@@ -1,0 +1,63 @@
+"""What `doctor` prints."""
+
+import os
+
+import jax
+
+from easylaunch.context import Context
+from easylaunch.diagnosis.kernels import Case, check_backends, time_backends
+from easylaunch.diagnosis.machine import idle_accelerator
+from easylaunch.errors import ConfigError, UsageError
+from easylaunch.models import tuning
+from easylaunch.models.attention import needs_of
+from easylaunch.models.settings import Transformer
+from easylaunch.parallel.pieces import batch_devices
+from easylaunch.runs.provenance import versions
+from easylaunch.training import assembly
+
+
+def examine(context: Context) -> bool:
+    """Whether all is well."""
+    print("versions  " + ", ".join(f"{name} {version}" for name, version in versions().items()))
+    for device in jax.devices():
+        limit = (device.memory_stats() or {}).get("bytes_limit")
+        print(f"device {device.id:<3}{device.device_kind}" + (f", {limit / 2**30:.1f} GiB for JAX" if limit else ""))
+    for name in filter(os.environ.get, ("XLA_FLAGS", "LIBTPU_INIT_ARGS")):
+        print(f"flags     {name}={os.environ[name]}")
+    if idle := idle_accelerator(jax.default_backend()):
+        print(f"PROBLEM   {idle}")
+    print("\nattention, output and gradients against vanilla")
+    sound = not idle
+    for verdict in check_backends():
+        print(f"  {verdict.backend:<11}{verdict.state:<10}{verdict.detail}", flush=True)
+        sound &= verdict.state != "FAILED"
+    if isinstance(context.config.model, Transformer):
+        assembly.create_layout(context)
+        print(f"\nThis config gets {context.choices['attention']}: {context.reasons['attention']}.")
+    return sound
+
+
+def tune(context: Context) -> None:
+    """Times the attention of the config's model, as one device would compute it."""
+    model, train = context.config.model, context.config.train
+    if not isinstance(model, Transformer):
+        raise ConfigError("--tune times the attention of model.type transformer. Give a config with that.")
+    assembly.check_batch(context)
+    assembly.create_layout(context)
+    with jax.set_mesh(context.mesh):
+        needs = needs_of(context, model, context.choices["dtype"])
+    devices, group = batch_devices(context.mesh), model.num_attention_heads // (model.num_key_value_heads or 1)
+    kv_heads = max((model.num_key_value_heads or 1) // context.mesh.shape["tensor"], 1)
+    rows = train.batch_size // devices // train.micro_batches(devices)
+    case = Case(needs, rows, kv_heads * group, kv_heads, model.sliding_window)
+    about = ", ".join([f"{case.heads} heads of {needs.head_size}", needs.dtype, *sorted(needs.features)])
+    print(f"\nforward and backward, {rows} × {needs.length} tokens, {about}", flush=True)
+    timings = time_backends(case, context.log.warning)
+    for timing in timings:
+        blocks = f"blocks of {timing.block_size}" if timing.block_size else ""
+        print(f"  {timing.backend:<11}{blocks:<16}{timing.seconds * 1e3:9.2f} ms")
+    try:
+        tuning.remember(needs, timings)
+    except OSError as error:
+        raise UsageError(f"The timings cannot be kept: {error.strerror}. Set EASYLAUNCH_CACHE.") from None
+    print("New runs of this shape on this kind of device will use the first.")

@@ -1,0 +1,77 @@
+"""Chooses a model's attention back end, and runs it shard by shard."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from easylaunch.errors import ConfigError
+from easylaunch.models import tuning
+from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, per_shard, usable
+from easylaunch_kernels import attention, backends
+from easylaunch_kernels.padding import needed_segments, pad, round_up
+from easylaunch_kernels.target import target
+
+if TYPE_CHECKING:
+    from easylaunch.context import Context
+
+
+def needs_of(context: "Context", shape: Any, dtype: str) -> backends.Needs:
+    """Under the run's mesh. With no data at hand, a row is taken to be packed if the config says so."""
+    data, row = context.config.data, context.row
+    length = row["inputs"][-1] if row and "inputs" in row else getattr(data, "seq_len", 1024)
+    features = {
+        "segments": "segments" in row if row else getattr(data, "packing", False),
+        "window": shape.sliding_window,
+    }
+    return backends.Needs(target(), dtype, length, shape.head_dim, frozenset(filter(features.get, features)))
+
+
+def choose_attention(context: "Context", shape: Any, dtype: str) -> tuple[str, int | None, str]:
+    """The back end, its block size if one has been tuned, and the reason."""
+    needs, name = needs_of(context, shape, dtype), shape.attention
+    heads_cover = shape.num_key_value_heads % (context.mesh.shape[FEATURES] * context.mesh.shape[TOKENS]) == 0
+    # An accelerator's own kernel beats the ring's, and can be used if the heads can be shared out instead of the tokens.
+    if name == "auto" and usable(TOKENS) and (needs.target.platform == "cpu" or not heads_cover):
+        needs = needs._replace(features=needs.features | {"sequence"})
+    earlier, able = context.earlier_choices, backends.usable(needs)
+    if earlier.get("attention") in able and name in ("auto", earlier["attention"]):
+        return earlier["attention"], earlier.get("attention_block"), "the run began with it"
+    timed = [one for one in tuning.remembered(needs) if one.backend in able and name in ("auto", one.backend)]
+    if timed:
+        return timed[0].backend, timed[0].block_size, "it was the fastest in `doctor --tune`"
+    try:
+        name, reason = backends.choose(name, needs)
+    except ValueError as error:
+        raise ConfigError(f"model.attention: {str(error).removeprefix('attention ')}.") from None
+    return name, None, reason
+
+
+def sharded_attention(q: Array, k: Array, v: Array, segments: Array | None, backend: str, **options: Any) -> Array:
+    """Each device attends for its own rows and heads, so it skips its own masked blocks with no communication.
+
+    Along `sequence`, a back end that can pass keys between devices keeps its stretch of tokens. For any other, the
+    devices trade their tokens for a share of the heads.
+    """
+    sizes, length = jax.sharding.get_abstract_mesh().shape, q.shape[1]
+    ring = usable(TOKENS) if "sequence" in backends.BACKENDS[backend].features else None
+    head_axes: tuple[str, ...] = ()
+    for axis in filter(usable, (FEATURES,) if ring else (FEATURES, TOKENS)):
+        if q.shape[2] % math.prod(sizes[one] for one in (*head_axes, axis)) == 0:
+            head_axes += (axis,)
+    copies = math.lcm(k.shape[2], math.prod(sizes[axis] for axis in head_axes)) // k.shape[2]
+    if copies > 1:  # Devices that share a key-value head each get it.
+        k, v = jnp.repeat(k, copies, 2), jnp.repeat(v, copies, 2)
+    padded = round_up(length, sizes[ring] if ring else 1)
+    segments = needed_segments(segments, q, padded, options.get("causal", True))
+    rows = PartitionSpec(usable(ROWS, len(q)), ring)
+    heads = PartitionSpec(*rows, head_axes or None)
+
+    def attend(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
+        return attention(q, k, v, segments=segments, backend=backend, axis_name=ring, **options)
+
+    attend = per_shard(attend, (heads, heads, heads, rows), heads, wholly=True)
+    return attend(pad(q, padded), pad(k, padded), pad(v, padded), segments)[:, :length]

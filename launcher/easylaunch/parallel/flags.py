@@ -1,0 +1,44 @@
+"""The XLA settings that each platform is known to want. They must be in the environment before JAX starts."""
+
+from collections.abc import Mapping
+
+_COMBINED = 256 * 2**20
+_FLAGS = {
+    "gpu": (
+        "XLA_FLAGS",
+        {
+            # Overlap collectives with compute, and send a layer's weights as a few large messages.
+            "xla_gpu_enable_latency_hiding_scheduler": "true",
+            "xla_gpu_all_gather_combine_threshold_bytes": _COMBINED,
+            "xla_gpu_all_reduce_combine_threshold_bytes": _COMBINED,
+            "xla_gpu_reduce_scatter_combine_threshold_bytes": _COMBINED,
+            # cuBLAS is as fast on a transformer's products, and spares the autotuning of generated ones.
+            "xla_gpu_enable_triton_gemm": "false",
+        },
+    ),
+    "tpu": (
+        "LIBTPU_INIT_ARGS",
+        {
+            # Gather the next layer's weights while this one computes.
+            "xla_enable_async_all_gather": "true",
+            "xla_tpu_enable_async_collective_fusion": "true",
+            "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
+            "xla_tpu_overlap_compute_collective_tc": "true",
+        },
+    ),
+}
+_MEMORY = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+
+
+def environment_for(platform: str | None, environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables to set. Whatever the user has set stays: a flag of theirs, or a whole file of flags."""
+    if platform not in _FLAGS:
+        return {}
+    variable, flags = _FLAGS[platform]
+    theirs = environment.get(variable, "").strip()
+    named = {word.lstrip("-").split("=")[0] for word in theirs.split()}
+    ours = [f"--{name}={value}" for name, value in flags.items() if not {name, f"no{name}"} & named]
+    changes = {variable: " ".join([*ours, theirs]).strip()} if not theirs or theirs.startswith("-") else {}
+    if platform == "gpu" and not any(name in environment for name in _MEMORY):
+        changes[_MEMORY[0]] = "0.9"  # JAX's own 0.75 leaves a quarter of the memory unused.
+    return changes
