@@ -45,7 +45,8 @@ def blockwise_attention(
 
 def block_shape(length: int, tuning: Tuning) -> tuple[int, int]:
     """How many blocks, of what size. They are equal, and as little padded as can be."""
-    count = -(-length // (tuning.block_size or (128 if target().platform == "cpu" else 512)))
+    default = 512 if target().platform != "cpu" else 128 if length < 1024 else 256
+    count = -(-length // (tuning.block_size or default))
     return count, -(-length // count)
 
 
@@ -108,6 +109,8 @@ def backward(
 
     def query_block(d_kv: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], Array]:
         q_i, place, d_out_i, log_total_i, expected_i, seen = inputs
+        # dk and dv are summed transposed, [d, t]: then these small blocks are turned, and not every block of scores.
+        q_t, d_out_t = lax.optimization_barrier((q_i.mT, d_out_i.mT))
 
         def key_block(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             dq_i, dk, dv = carry
@@ -117,17 +120,17 @@ def backward(
             d_products = (weights * (d_weights - expected_i) * scoring.slope(logits)).astype(q.dtype)
             return (
                 dq_i + _product("bhqk,bhkd->bhqd", d_products, keys.k[j]),
-                _add_at(dk, j, _product("bhqk,bhqd->bhkd", d_products, q_i)),
-                _add_at(dv, j, _product("bhqk,bhqd->bhkd", weights.astype(q.dtype), d_out_i)),
+                _add_at(dk, j, _product("bhdq,bhqk->bhdk", q_t, d_products)),
+                _add_at(dv, j, _product("bhdq,bhqk->bhdk", d_out_t, weights.astype(q.dtype))),
             )
 
         dq_i, dk, dv = _over_keys(seen, key_block, (jnp.zeros_like(q_i, jnp.float32), *d_kv))
         return (dk, dv), dq_i
 
-    zeros = jnp.zeros_like(keys.k, jnp.float32)
+    zeros = jnp.zeros_like(keys.k.mT, jnp.float32)
     seen = visible(places, keys.blocks, scoring).any(-1)
     (dk, dv), dq = lax.scan(query_block, (zeros, zeros), (q, places, d_out, log_total, expected, seen))
-    return dq, dk, dv
+    return dq, dk.mT, dv.mT
 
 
 def _add_at(blocks: Array, index: Array, block: Array) -> Array:

@@ -1,8 +1,7 @@
 """Losses over a vocabulary, a chunk of tokens at a time, so that the whole logits never exist.
 
 `hidden` is [..., size], `head` is [vocabulary, size] and `targets` is [...]. Products run in `hidden`'s
-number type and give float32 logits. Targets are picked by comparison, not by gathering, which lets the
-compiler keep the vocabulary sharded.
+number type and give float32 logits. The vocabulary may be sharded: only one number a token then crosses devices.
 """
 
 from functools import partial
@@ -34,7 +33,7 @@ def token_log_probs(hidden: Array, head: Array, targets: Array, *, chunk_size: i
     @jax.checkpoint
     def chunk(inputs: tuple[Array, ...]) -> Array:
         logits = _product("td,vd->tv", inputs[0], head.astype(hidden.dtype))
-        return jnp.where(_is_target(logits, inputs[1]), logits, 0).sum(-1) - jax.nn.logsumexp(logits, -1)
+        return _picked(logits, inputs[1]) - jax.nn.logsumexp(logits, -1)
 
     log_probs = lax.map(chunk, _chunks(chunk_size, hidden, targets))
     return log_probs.reshape(-1)[: targets.size].reshape(targets.shape)
@@ -69,17 +68,23 @@ def _is_target(logits: Array, targets: Array) -> Array:
     return lax.broadcasted_iota(jnp.int32, logits.shape, 1) == targets[:, None]
 
 
+def _picked(logits: Array, targets: Array) -> Array:
+    """An accelerator fuses the comparison into its other passes over the logits. A CPU would write it all out."""
+    if target().platform == "cpu":
+        return jnp.take_along_axis(logits, targets[:, None], -1)[:, 0]
+    return jnp.where(_is_target(logits, targets), logits, 0).sum(-1)
+
+
 def _chunk(head: Array, hidden: Array, targets: Array, weights: Array, z_loss: float) -> tuple[CrossEntropy, Array]:
     """One chunk's sums, and the gradient of their total by its logits."""
     logits = _product("td,vd->tv", hidden, head)
-    is_target = _is_target(logits, targets)
-    peak, picked = logits.max(-1), jnp.where(is_target, logits, 0).sum(-1)
+    peak, picked = logits.max(-1), _picked(logits, targets)
     exps = jnp.exp(logits - peak[:, None])
     denominator = exps.sum(-1)
     log_z = peak + jnp.log(denominator)
     nll, z = jnp.sum(weights * (log_z - picked)), z_loss * jnp.sum(weights * jnp.square(log_z))
     scale = weights * (1 + 2 * z_loss * log_z) / denominator
-    d_logits = exps * scale[:, None] - jnp.where(is_target, weights[:, None], 0)
+    d_logits = exps * scale[:, None] - jnp.where(_is_target(logits, targets), weights[:, None], 0)
     return CrossEntropy(nll + z, nll, z, jnp.sum(weights * (picked >= peak))), d_logits.astype(hidden.dtype)
 
 
@@ -94,15 +99,21 @@ def _forward(
     head: Array, hidden: Array, targets: Array, weights: Array, z_loss: float
 ) -> tuple[CrossEntropy, tuple[Array, Array]]:
     matrix = head.astype(hidden.dtype)
+    # A CPU's fast product takes no transposed left side, so there the head's gradient is summed transposed.
+    turned = target().platform == "cpu"
 
     def chunk(d_head: Array, xs: tuple[Array, Array, Array]) -> tuple[Array, tuple[CrossEntropy, Array]]:
         sums, d_logits = _chunk(matrix, *xs, z_loss)
         d_hidden = jnp.einsum("tv,vd->td", d_logits, matrix)
+        if turned:
+            return d_head + _product("dt,tv->dv", lax.optimization_barrier(xs[0].T), d_logits), (sums, d_hidden)
         return d_head + _product("tv,td->vd", d_logits, xs[0]), (sums, d_hidden)
 
-    d_head, per_chunk = lax.scan(chunk, jnp.zeros_like(head, jnp.float32), (hidden, targets, weights))
+    d_head, per_chunk = lax.scan(
+        chunk, jnp.zeros_like(head.T if turned else head, jnp.float32), (hidden, targets, weights)
+    )
     sums, d_hidden = per_chunk
-    return jax.tree.map(jnp.sum, sums), (d_head.astype(head.dtype), d_hidden)
+    return jax.tree.map(jnp.sum, sums), ((d_head.T if turned else d_head).astype(head.dtype), d_hidden)
 
 
 def _backward(z_loss: float, saved: tuple[Array, Array], d_sums: CrossEntropy) -> tuple[Array, Array, None, None]:

@@ -1,11 +1,12 @@
 """The command's entry point. Settings of the whole process are made here, and never by the library."""
 
+import contextlib
 import io
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
-from easylaunch.cli.main import main
 from easylaunch.diagnosis.machine import attached
 from easylaunch.parallel.flags import environment_for
 
@@ -16,9 +17,33 @@ def _unraisable(event: Any) -> None:
         sys.__unraisablehook__(event)
 
 
+def _is_whole_process() -> bool:
+    before = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    return before in (["-m", "easylaunch"], [sys.argv[0]]) and Path(before[-1]).name == "easylaunch"
+
+
+def _restart_with_huge_pages() -> None:
+    """XLA on a CPU takes each step's scratch memory fresh from the system, which in small pages is slow.
+
+    glibc can ask for huge pages, but reads that wish only as a process starts.
+    """
+    theirs = os.environ.get("GLIBC_TUNABLES", "")
+    with contextlib.suppress(OSError):
+        if "hugetlb" not in theirs and "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+            tunables = ":".join(filter(None, [theirs, "glibc.malloc.hugetlb=1"]))
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": tunables})
+
+
 def run() -> int:
+    accelerator = attached()
+    computes = sys.argv[1:2] in (["train"], ["resume"], ["eval"], ["doctor"]) and not {"-h", "--help"} & {*sys.argv}
+    # Under a debugger or a profiler, the command is not the whole process, and starting that again would be wrong.
+    if computes and not accelerator and _is_whole_process():
+        _restart_with_huge_pages()
+    from easylaunch.cli.main import main
+
     sys.unraisablehook = _unraisable
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results are TOML, JSON and paths, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    os.environ.update(environment_for(attached(), os.environ))
+    os.environ.update(environment_for(accelerator, os.environ))
     return main()

@@ -34,7 +34,7 @@ def choose_attention(context: "Context", shape: Any, dtype: str) -> tuple[str, i
     """The back end, its block size if one has been tuned, and the reason."""
     needs, name = needs_of(context, shape, dtype), shape.attention
     heads_cover = shape.num_key_value_heads % (context.mesh.shape[FEATURES] * context.mesh.shape[TOKENS]) == 0
-    # An accelerator's own kernel beats the ring's, and can be used if the heads can be shared out instead of the tokens.
+    # An accelerator's own kernel beats the ring's, and serves if the heads can be shared out instead of the tokens.
     if name == "auto" and usable(TOKENS) and (needs.target.platform == "cpu" or not heads_cover):
         needs = needs._replace(features=needs.features | {"sequence"})
     earlier, able = context.earlier_choices, backends.usable(needs)
