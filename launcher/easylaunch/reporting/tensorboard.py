@@ -2,16 +2,24 @@
 
 import os
 import struct
+import sys
 import textwrap
 import time
 from pathlib import Path
 
-from tensorboardX import RecordWriter
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.summary import text
-
 from easylaunch.runs.metrics import Line
+
+# Where torch is installed, tensorboardX would import it for one type hint: seconds, and 200 MB.
+_hidden = "torch" not in sys.modules
+sys.modules.update({"torch": None} if _hidden else {})  # type: ignore[dict-item]
+try:
+    from tensorboardX import RecordWriter
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.proto.summary_pb2 import Summary
+    from tensorboardX.summary import text
+finally:
+    if _hidden:
+        del sys.modules["torch"]
 
 _FLUSH_SECONDS = 2
 
