@@ -4,15 +4,16 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from easylaunch.config import files
+from easylaunch.config import files, modules
 from easylaunch.config.identity import digest
 from easylaunch.config.layers import Entry, from_flags, from_object
 from easylaunch.config.merge import Resolved, merge
 from easylaunch.config.tree import with_value
 from easylaunch.config.values import Words
 from easylaunch.errors import ConfigError
+from easylaunch.models.settings import AttentionName
 from easylaunch.runs.folder import CONFIG, RunFolder
 from easylaunch.schema import Config
 
@@ -44,6 +45,10 @@ def resolve_run(
     folder: RunFolder, names: Sequence[str] = (), flags: Sequence[tuple[str, Words]] = (), overrides: Any = None
 ) -> Resolved[Config]:
     """The run's saved config, with further layers over it."""
+    if folder.saved_config().get("model", {}).get("attention", "auto") not in get_args(AttentionName):
+        for name, source in (folder.record() or {}).get("sources", {}).items():
+            if source["recipe"]:  # It may register that back end.
+                modules.run_file(str(folder.path / name))
     resolved = resolve([str(folder.path / CONFIG), *names], flags, overrides)
     if ("run_dir",) in resolved.history and resolved.config.run_dir != str(folder.path):
         resolved.notices.append(f"run_dir is ignored: the run is {folder}.")

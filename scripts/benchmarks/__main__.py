@@ -1,14 +1,21 @@
 import argparse
 
-from benchmarks import data, startup, training
+from benchmarks import data, kernels, startup, training
+from benchmarks.cases import CASES
+from easylaunch.diagnosis.machine import attached
 
 parser = argparse.ArgumentParser("scripts/bench", description="Measures speed and memory. Run it on an idle machine.")
-parser.add_argument("which", nargs="?", choices=["training", "data", "startup"], default="training")
-parser.add_argument("--rounds", type=int, default=3, help="training: runs of each trainer, interleaved")
-parser.add_argument("--batch-size", type=int, default=8)
-parser.add_argument("--seq-len", type=int, default=256)
+parser.add_argument("which", nargs="*", help=f"any of {', '.join(CASES)}, kernels, data, startup")
+parser.add_argument("--rounds", type=int, default=3, help="runs of each trainer, interleaved")
+parser.add_argument("--maxtext", metavar="PYTHON", help="also run MaxText, from its own environment")
+parser.add_argument("--easydel", metavar="PYTHON", help="also run EasyDeL, from its own environment")
 arguments, flags = parser.parse_known_args()
-if arguments.which == "training":
-    training.compare(arguments.rounds, arguments.batch_size, arguments.seq_len, flags)
-else:
-    {"data": data, "startup": startup}[arguments.which].measure()
+others = {"kernels": kernels, "data": data, "startup": startup}
+if unknown := set(arguments.which) - {*CASES, *others}:
+    parser.error(f"unknown benchmark {unknown.pop()}")
+for name in arguments.which or (["1b", "kernels"] if attached() else ["standard", "long", "kernels"]):
+    if name in others:
+        others[name].measure()
+    else:
+        training.compare(name, arguments.rounds, flags, {"maxtext": arguments.maxtext, "easydel": arguments.easydel})
+    print(flush=True)

@@ -1,74 +1,86 @@
-"""easylaunch against transformers' Trainer, on one model, in turn."""
+"""easylaunch against other trainers, on one model, in turn."""
 
+import importlib.util
 import json
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
+from benchmarks.cases import CASES, STEPS, WARM_UP, Case
 from benchmarks.processes import measured
+from easylaunch.diagnosis.machine import attached
 
-SHAPE = {
-    "vocab_size": 8192,
-    "hidden_size": 256,
-    "intermediate_size": 1024,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
-WARM_UP, STEPS = 5, 25
 _HOOK = Path(__file__).with_name("first_step.py")
+# MaxText and EasyDeL look for cloud services as they start, so they get no network.
+_OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def _run(command: list[str], tokens_per_step: int, cache: Path | None = None) -> dict[str, float]:
-    """Both trainers print a JSON line when step 1 is done and at every fifth. Their arrival is what is timed."""
-    result = measured(command, cache)
+def _run(command: list[str], case: Case, cache: Path) -> dict[str, float]:
+    """Each trainer prints a JSON line when step 1 is done and at every fifth. Their arrival is what is timed."""
+    result = measured(command, cache, until=f'{{"step": {STEPS}')
     lines = [(seconds, json.loads(text)) for seconds, text in result.lines if text.startswith('{"step"')]
     at, metrics = {line["step"]: seconds for seconds, line in lines}, {line["step"]: line for _, line in lines}
-    seconds = at[STEPS] - at[WARM_UP]
-    found = {
-        "tokens/s": (STEPS - WARM_UP) * tokens_per_step / seconds,
-        "first step, s": at[1],
-        "peak MiB": result.peak_mib,
-    }
-    if "time/data_s" in metrics[STEPS]:
-        host = sum(metrics[STEPS][key] - metrics[WARM_UP][key] for key in ("time/data_s", "time/hooks_s"))
+    seconds, last = at[STEPS] - at[WARM_UP], metrics[STEPS]
+    speed = (STEPS - WARM_UP) * case.batch_size * case.seq_len / seconds
+    found = {"tokens/s": speed, "first step, s": at[1], "peak host MiB": result.peak_mib}
+    if attached() and "memory/device_gib" in last:
+        found["peak device GiB"] = last["memory/device_gib"]
+    if "perf/mfu" in last:
+        host = sum(last[key] - metrics[WARM_UP][key] for key in ("time/data_s", "time/hooks_s"))
         found["data, logging and hooks, %"] = 100 * host / seconds
+        found["share of the product rate, %"] = 100 * speed * last["perf/mfu"] / last["perf/tokens_per_s"]
     return found
 
 
-def compare(rounds: int, batch_size: int, seq_len: int, flags: list[str]) -> None:
+def _commands(name: str, flags: list[str], peers: dict[str, str | None]) -> dict[str, list[str]]:
+    case = CASES[name]
     settings = {
-        **{f"model.{key}": value for key, value in SHAPE.items()},
+        **{f"model.{key}": value for key, value in case.shape.items()},
+        "model.remat": "none",  # As the peers have it, and as "auto" does on a CPU.
         "data.type": "synthetic",
-        "data.seq_len": seq_len,
-        "train.batch_size": batch_size,
-        "train.steps": STEPS,
+        "data.seq_len": case.seq_len,
+        "train.batch_size": case.batch_size,
+        "train.steps": STEPS + 1,
         "log.every": WARM_UP,
         "log.progress": "json",
         "hooks.first_step.type": f"{_HOOK}:FirstStep",
     }
-    ours = [
-        sys.executable,
-        "-m",
-        "easylaunch",
-        "train",
-        *(f"--{key}={value}" for key, value in settings.items()),
-        *flags,
-    ]
-    theirs = [sys.executable, "-m", "benchmarks.trainer", str(batch_size), str(seq_len)]
-    results: dict[str, list[dict[str, float]]] = {"easylaunch": [], "Trainer": []}
-    with tempfile.TemporaryDirectory() as caches:
+    ours = [sys.executable, "-m", "easylaunch", "train", *(f"--{key}={value}" for key, value in settings.items())]
+    commands = {"easylaunch": [*ours, *flags]}
+    if importlib.util.find_spec("torch"):
+        commands["Trainer"] = [sys.executable, "-m", "benchmarks.peers.trainer", name]
+        commands |= {"+ compile": [*commands["Trainer"], "--compile"]} if attached() == "gpu" else {}
+    for peer, python in peers.items():
+        commands |= {peer: [*_OFFLINE, python, "-m", f"benchmarks.peers.{peer}_trainer", name]} if python else {}
+    return commands
+
+
+def compare(name: str, rounds: int, flags: list[str], peers: dict[str, str | None]) -> None:
+    case, commands = CASES[name], _commands(name, flags, peers)
+    results: dict[str, list[dict[str, float]]] = {trainer: [] for trainer in commands}
+    with tempfile.TemporaryDirectory() as cache:
+        cold = measured(commands["easylaunch"], Path(cache), until='{"step": 1,').seconds
         for number in range(rounds):
-            for name, command in list(zip(results, (ours, theirs), strict=True))[:: -1 if number % 2 else 1]:
-                results[name].append(_run(command, batch_size * seq_len, Path(caches, str(number))))
-                print(f"round {number + 1}, {name}: {results[name][-1]['tokens/s']:.0f} tokens/s", file=sys.stderr)
-        cached = _run(ours, batch_size * seq_len, Path(caches, "0"))
-    print(f"{batch_size} × {seq_len}, steps {WARM_UP + 1} to {STEPS}, medians of {rounds} interleaved runs")
-    print(f"{'':<30}{'easylaunch':>12}{'Trainer':>12}")
+            for trainer in list(commands)[:: -1 if number % 2 else 1]:
+                results[trainer].append(_run(commands[trainer], case, Path(cache)))
+                print(
+                    f"round {number + 1}, {trainer}: {results[trainer][-1]['tokens/s']:.0f} tokens/s", file=sys.stderr
+                )
+
+    def row(label: str, cells: list[str]) -> None:
+        print(f"{label:<30}" + "".join(f"{cell:>14}" for cell in cells))
+
+    print(
+        f"{name}: {case.batch_size} × {case.seq_len}, steps {WARM_UP + 1} to {STEPS}, medians of {rounds} interleaved runs"
+    )
+    row("", list(results))
     for key in results["easylaunch"][0]:
-        cells = (f"{median(run[key] for run in runs):,.1f}" if key in runs[0] else "-" for runs in results.values())
-        print(f"{key:<30}" + "".join(f"{cell:>12}" for cell in cells))
-    print(f"{'first step, compiled before, s':<30}{cached['first step, s']:>12.1f}")
-    ratios = [one["tokens/s"] / other["tokens/s"] for one, other in zip(*results.values(), strict=True)]
-    print(f"{'ratio':<30}{median(ratios):>12.2f}   (from {min(ratios):.2f} to {max(ratios):.2f})")
+        row(key, [f"{median(run[key] for run in runs):,.1f}" if key in runs[0] else "-" for runs in results.values()])
+    row("first step, empty cache, s", [f"{cold:.1f}"])
+    ratios = [
+        [ours["tokens/s"] / theirs["tokens/s"] for ours, theirs in zip(results["easylaunch"], runs, strict=True)]
+        for runs in results.values()
+    ]
+    row("easylaunch's ratio", ["", *(f"{median(one):.2f}" for one in ratios[1:])])
+    row("  lowest and highest", ["", *(f"{min(one):.2f}, {max(one):.2f}" for one in ratios[1:])])

@@ -30,6 +30,7 @@ print(status, sorted({"jax", "datasets", "transformers", "flax", "optax", "torch
         ("train --data.path missing.txt", 2),
         ("train --config quickstart --train.fork_from missing", 2),
         ("resume missing", 2),
+        ("doctor --model.attention flahs", 2),
         ("eval --config tiny", 2),
     ],
 )

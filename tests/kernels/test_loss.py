@@ -8,6 +8,7 @@ import optax
 import pytest
 
 from easylaunch_kernels import cross_entropy, token_log_probs
+from easylaunch_kernels.linear import project
 
 chance = np.random.default_rng(0)
 HIDDEN, HEAD = chance.normal(size=(3, 11, 8)).astype("f"), chance.normal(size=(50, 8)).astype("f")
@@ -52,6 +53,13 @@ def test_the_whole_logits_are_never_held():
     hidden, head = (jax.ShapeDtypeStruct((rows, 16), jnp.float32) for rows in (tokens, vocabulary))
     gradient = jax.grad(lambda *xs: cross_entropy(*xs, jnp.zeros(tokens, int), jnp.ones(tokens)).total, (0, 1))
     assert jax.jit(gradient).lower(hidden, head).compile().memory_analysis().temp_size_in_bytes < tokens * vocabulary
+
+
+def test_a_widening_projection_has_the_plain_products_gradients():
+    def through(product):
+        return jax.grad(lambda x, weight: jnp.sum(jnp.sin(product(x, weight))), (0, 1))(HIDDEN[0], HEAD)
+
+    assert_close(through(project), through(lambda x, weight: x @ weight.T))
 
 
 def test_the_kernels_import_nothing_of_the_launcher():

@@ -62,7 +62,13 @@ def _default(value: Any, hint: Any) -> str:
 
 def placeholder(hint: Any) -> str:
     if options := choices(hint):
-        others = ["true", "false"] if is_switch(hint) else ["INT"] if "number" in describe(hint) else []
+        others = (
+            ["true", "false"]
+            if is_switch(hint)
+            else ["INT"]
+            if "number" in describe(hint)
+            else ["NAME"] * (str in alternatives(hint))
+        )
         return "{" + ",".join(map(str, [*others, *options])) + "}"
     words = describe(hint).split(" or ")[0].removeprefix("a ")
     names = {"whole number": "INT", "list": "ITEM...", "table": "KEY=VALUE...", "any value": "VALUE"}

@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, usable
+from easylaunch_kernels.linear import project
 
 
 class Stacked(nnx.Module):
@@ -36,7 +37,7 @@ class Linear(nnx.Module):
         # As one matrix of tokens: with two axes to sum over, the weight's gradient would cost a transposed copy.
         # Two axes that are both sharded cannot be joined.
         tokens = x if usable(TOKENS) else x.reshape(-1, x.shape[-1])
-        return jnp.einsum("...i,oi->...o", tokens, self.weight[...].astype(x.dtype)).reshape(*x.shape[:-1], -1)
+        return project(tokens, self.weight[...].astype(x.dtype)).reshape(*x.shape[:-1], -1)
 
 
 class Embedding(nnx.Module):

@@ -20,7 +20,7 @@ class Sources:
     """The recipes, the files of the user's classes, and the neighbours that those import."""
 
     def __init__(self, resolved: Resolved[Any], folder: RunFolder) -> None:
-        self.folder = folder
+        self.folder, self.recipes = folder, resolved.recipes
         self.names: dict[str, str] = {}
         """Each file's name in the run folder."""
         for origin in users_files(resolved):
@@ -70,5 +70,6 @@ class Sources:
                     self.folder.write(f"{name}.until-{step}", old)
                 self.folder.write(name, content)
             origin = recorded[name]["origin"] if is_copy and name in recorded else file
-            record[name] = {"sha256": _hash(content), "origin": origin}
+            is_recipe = file in self.recipes or recorded.get(name, {}).get("recipe", False)
+            record[name] = {"sha256": _hash(content), "origin": origin, "recipe": is_recipe}
         return record

@@ -7,20 +7,27 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.training import SHAPE, STEPS, WARM_UP
+from benchmarks.cases import CASES, STEPS, WARM_UP
 
 
 class Announce(transformers.TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step == 1 or state.global_step % WARM_UP == 0:
+            line = {"step": state.global_step}
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            print(json.dumps({"step": state.global_step}), flush=True)
+                line["memory/device_gib"] = torch.cuda.max_memory_allocated() / 2**30
+            print(json.dumps(line), flush=True)
 
 
-batch_size, seq_len = map(int, sys.argv[1:])
-shape = transformers.LlamaConfig(**SHAPE, max_position_embeddings=seq_len, tie_word_embeddings=False, use_cache=False)
-rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(SHAPE["vocab_size"], (STEPS * batch_size, seq_len))]
+case = CASES[sys.argv[1]]
+batch_size, seq_len = case.batch_size, case.seq_len
+shape = transformers.LlamaConfig(
+    **case.shape, max_position_embeddings=seq_len, tie_word_embeddings=False, use_cache=False
+)
+rows = [
+    {"input_ids": ids, "labels": ids} for ids in torch.randint(case.shape["vocab_size"], (STEPS * batch_size, seq_len))
+]
 arguments = transformers.TrainingArguments(
     "trainer",
     max_steps=STEPS,
@@ -30,6 +37,7 @@ arguments = transformers.TrainingArguments(
     weight_decay=0.1,
     lr_scheduler_type="cosine",
     bf16=torch.cuda.is_available(),
+    torch_compile="--compile" in sys.argv,
     logging_steps=WARM_UP,
     save_strategy="no",
     report_to=[],

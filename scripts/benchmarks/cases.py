@@ -1,0 +1,33 @@
+"""The models and batches that are measured. The peers' environments import this too, so it imports nothing."""
+
+from typing import Any, NamedTuple
+
+WARM_UP, STEPS = 5, 25
+_KEYS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+
+
+class Case(NamedTuple):
+    sizes: tuple[int, ...]
+    batch_size: int
+    seq_len: int
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """An untied Llama, in the names that easylaunch and transformers share."""
+        return dict(zip(_KEYS, self.sizes, strict=True))
+
+
+CASES = {
+    "standard": Case((8192, 256, 1024, 4, 4, 2), 8, 256),
+    "long": Case((8192, 256, 1024, 4, 4, 2), 1, 2048),
+    "wide": Case((16384, 512, 1408, 2, 8, 8), 2, 512),
+    "deep": Case((4096, 192, 512, 12, 6, 2), 8, 128),
+    "1b": Case((32000, 2048, 5632, 22, 16, 4), 4, 2048),
+}

@@ -1,0 +1,67 @@
+"""A forward and a backward pass of each attention back end, beside PyTorch's."""
+
+import importlib.util
+import json
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+
+from benchmarks.processes import measured
+from easylaunch.diagnosis.machine import attached
+
+# Rows, length, query heads, key-value heads, head size.
+_SHAPES = [(8, 2048, 32, 8, 128), (2, 8192, 32, 8, 128)] if attached() else [(8, 256, 4, 2, 64), (1, 2048, 4, 2, 64)]
+_DTYPE = "bfloat16" if attached() else "float32"
+Result = tuple[str, str, float]
+
+
+def _ours() -> Iterator[Result]:
+    from easylaunch.diagnosis.kernels import Case, time_backends
+    from easylaunch_kernels.backends import Needs
+    from easylaunch_kernels.target import target
+
+    for rows, length, heads, kv_heads, size in _SHAPES:
+        for mask, features in (("", frozenset[str]()), (", packed", frozenset({"segments"}))):
+            case = Case(Needs(target(), _DTYPE, length, size, features), rows, heads, kv_heads)
+            for timing in time_backends(case, print):
+                yield f"{rows} × {length}{mask}", timing.backend, timing.seconds
+
+
+def _torch() -> Iterator[Result]:
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    for rows, length, heads, kv_heads, size in _SHAPES:
+        shapes = [(rows, count, length, size) for count in (heads, kv_heads, kv_heads, heads)]
+        q, k, v, d_out = (
+            torch.randn(x, device=device, dtype=getattr(torch, _DTYPE), requires_grad=True) for x in shapes
+        )
+        seconds = []
+        for _ in range(9):
+            start = time.perf_counter()
+            out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            torch.autograd.grad(out, (q, k, v), d_out)[0][0, 0, 0, 0].item()
+            seconds.append(time.perf_counter() - start)
+        yield f"{rows} × {length}", "PyTorch", statistics.median(seconds[2:])
+
+
+def measure() -> None:
+    best: dict[str, dict[str, float]] = {}
+    for side in ("jax", "torch") if importlib.util.find_spec("torch") else ("jax",):
+        for _, line in measured([sys.executable, "-m", "benchmarks.kernels", side]).lines:
+            if line.startswith('["'):
+                case, backend, seconds = json.loads(line)
+                best.setdefault(backend, {}).setdefault(case, seconds)
+    cases = list(dict.fromkeys(case for row in best.values() for case in row))
+    print(f"causal attention, forward and backward, {_DTYPE}, at the best block size: ms")
+    print(f"{'':<12}" + "".join(f"{case:>20}" for case in cases))
+    for backend, row in best.items():
+        print(
+            f"{backend:<12}" + "".join(f"{row[case] * 1e3:>20.2f}" if case in row else f"{'-':>20}" for case in cases)
+        )
+
+
+if __name__ == "__main__":
+    for result in {"jax": _ours, "torch": _torch}[sys.argv[1]]():
+        print(json.dumps(result), flush=True)

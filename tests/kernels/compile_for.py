@@ -1,0 +1,94 @@
+"""Compiles for hardware that is not here, with XLA's real compilers, and prints what it finds as JSON."""
+
+import json
+import math
+import re
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+import easylaunch
+from easylaunch.parallel.pieces import batch_sharding
+from easylaunch.parallel.settings import AXES
+from easylaunch.reporting.log import Log
+from easylaunch.training import assembly
+from easylaunch.training.clock import Clock
+from easylaunch_kernels import attention
+
+
+def devices_of(name):
+    if name == "cpu":
+        return jax.devices()
+    if name == "h100":
+        figures = Path(__file__).with_name("h100.txtpb").read_text()
+        return topologies.get_topology_desc(name, "cuda", target_config=figures, topology="1x1x8").devices
+    return topologies.get_topology_desc(name, "tpu").devices
+
+
+def lowered_step(devices, mesh, packing=True, **model):
+    shape = {"vocab_size": 4096, "hidden_size": 512, "num_key_value_heads": 2, "num_hidden_layers": 2, **model}
+    data, train = (
+        {"path": "pydoc://topics", "seq_len": 2048, "packing": packing},
+        {"steps": 9, "batch_size": 32, "micro_batch_size": 4},
+    )
+    context = easylaunch.Context(easylaunch.load_config(model=shape, data=data, train=train), Log("none"))
+    context.mesh = jax.sharding.Mesh(np.array(devices[: math.prod(mesh)]).reshape(mesh), AXES)
+    parts, rows = assembly.assemble(context, assembly.create_data(context), Clock(), None), batch_sharding(context.mesh)
+    batch = {
+        name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows) for name, x in parts.loader.batch(0)[0].items()
+    }
+    scalars = (jax.ShapeDtypeStruct((), dtype) for dtype in ("uint32", "uint32", "float32"))
+    return parts.step.trace(batch, parts.updater.trainable, parts.updater.shapes, {}, *scalars), context.choices[
+        "attention"
+    ]
+
+
+def step(devices, **settings):
+    lowered, chosen = lowered_step(devices, **settings)
+    compiled = lowered.compile()
+    memory = compiled.memory_analysis()
+    return {
+        "attention": chosen,
+        "hlo": compiled.as_text(),
+        "products": re.findall(r"dot_general .* : \((.*)\) ->", lowered.as_text()),
+        "scratch": memory.temp_size_in_bytes,
+        "reused": memory.alias_size_in_bytes / memory.argument_size_in_bytes,
+    }
+
+
+def kernel(devices, length=1000, size=128, dtype="bfloat16", **options):
+    """The scratch memory of a forward and a backward pass."""
+
+    def total(q, k, v, segments):
+        return attention(q, k, v, segments=segments, **options).astype("float32").sum()
+
+    shapes = [
+        *(jax.ShapeDtypeStruct((4, length, heads, size), dtype) for heads in (12, 4, 4)),
+        jax.ShapeDtypeStruct((4, length), "int32"),
+    ]
+    with jax.set_mesh(jax.sharding.Mesh(np.array(devices[:1]), ("one",))):
+        return jax.jit(jax.grad(total, (0, 1, 2))).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+
+
+def cudnn(devices, **settings):
+    """Compiling needs the library and a GPU, so this only lowers, with JAX's questions to those answered for it."""
+    answers = {
+        "check_cudnn_version": 92900,
+        "check_compute_capability": True,
+        "is_cuda_compute_capability_equal": False,
+    }
+    with mock.patch.multiple(
+        "jax._src.cudnn.fused_attention_stablehlo", **{name: mock.Mock(return_value=x) for name, x in answers.items()}
+    ):
+        lowered, chosen = lowered_step(devices, **settings)
+    return {"attention": chosen, "text": lowered.as_text()}
+
+
+if __name__ == "__main__":
+    devices = devices_of(sys.argv[1])
+    jobs = json.loads(sys.argv[2])
+    print(json.dumps({name: globals()[job](devices, **settings) for name, (job, settings) in jobs.items()}))

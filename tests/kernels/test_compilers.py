@@ -1,0 +1,145 @@
+"""The step and the kernels under the real GPU and TPU compilers, with the command's flags. Nothing is run."""
+
+import functools
+import itertools
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from easylaunch.parallel.flags import environment_for
+
+pytestmark = pytest.mark.slow
+COMPILERS = Path(sys.prefix, "compilers")
+LENGTHS = (2048, 4096, 8192, 16384)
+VOCABULARY = 128_000
+MESH = (2, 2, 1, 2)  # data, fsdp, sequence, tensor
+TPUS = {"v5e": "v5e:2x4", "v5p": "v5p:2x2x2", "v6e": "v6e:2x4"}
+
+
+def growth(backend):
+    return {str(length): ("kernel", {"length": length, "backend": backend}) for length in LENGTHS}
+
+
+def variants(backend):
+    options = [
+        {"size": 32, "window": 300, "soft_cap": 30.0},
+        {"size": 80, "causal": False, "dtype": "float32"},
+        {"size": 256, "causal": False, "window": 300},
+        {"size": 256, "dtype": "float32"},
+        {"length": 1},
+    ]
+    return {f"variant {number}": ("kernel", {**one, "backend": backend}) for number, one in enumerate(options)}
+
+
+JOBS = {
+    "cpu": {
+        **growth("blockwise"),
+        "large": ("step", {"mesh": (1, 1, 1, 1), "vocab_size": VOCABULARY, "hidden_size": 64}),
+    },
+    "h100": {
+        "step": ("step", {"mesh": MESH, "vocab_size": VOCABULARY}),
+        "large": ("step", {"mesh": (1, 1, 1, 1), "vocab_size": VOCABULARY, "hidden_size": 128}),
+        "heads for tokens": ("step", {"mesh": (1, 4, 2, 1)}),
+        "ring": ("step", {"mesh": (1, 2, 4, 1)}),
+        "cudnn": ("cudnn", {"mesh": MESH, "packing": False, "sliding_window": 100}),
+        "cudnn, packed": ("cudnn", {"mesh": MESH, "attention": "cudnn"}),
+        **growth("flash"),
+        **variants("flash"),
+    },
+    "v5e": {"step": ("step", {"mesh": MESH}), **growth("splash"), **variants("splash")},
+    "v5p": {"step": ("step", {"mesh": (1, 8, 1, 1)})},
+    "v6e": {"step": ("step", {"mesh": (1, 2, 2, 2)})},
+}
+
+
+@functools.cache
+def offline():
+    """libtpu looks for a cloud's metadata server, so it runs only in a network namespace of its own."""
+    for command in (["unshare", "--net"], ["unshare", "--map-root-user", "--net"]):
+        if subprocess.run([*command, "true"], capture_output=True).returncode == 0:
+            return command
+    pytest.skip("the kernel allows this user no network namespace")
+
+
+@functools.cache
+def compiled(hardware):
+    assert COMPILERS.is_dir(), "scripts/test --all installs the compilers"
+    environment = os.environ | environment_for("tpu" if hardware in TPUS else "gpu" if hardware == "h100" else None, {})
+    environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(COMPILERS), "TPU_LOG_DIR": "disabled"}
+    environment |= {
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "TPU_ACCELERATOR_TYPE": "v5litepod-8",
+    }
+    command = [
+        sys.executable,
+        Path(__file__).with_name("compile_for.py"),
+        TPUS.get(hardware, hardware),
+        json.dumps(JOBS[hardware]),
+    ]
+    done = subprocess.run(
+        [*(offline() if hardware in TPUS else []), *command], capture_output=True, text=True, env=environment
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def kernel_calls(hlo):
+    return len(re.findall(r'custom_call_target="(__gpu\$xla\.gpu\.triton|tpu_custom_call)"', hlo))
+
+
+@pytest.mark.parametrize("hardware", ["h100", *TPUS])
+def test_the_whole_step_compiles_and_holds_the_kernel(hardware):
+    step = compiled(hardware)["step"]
+    assert step["attention"] == ("flash" if hardware == "h100" else "splash")
+    # Forward, dq and dk with dv. A fourth would mean that selective remat runs the forward kernel again.
+    assert kernel_calls(step["hlo"]) == 3
+    assert step["products"] and not any("xf32" in operands for operands in step["products"])
+    assert step["reused"] > 0.98
+
+
+@pytest.mark.parametrize("hardware", ["h100", "v5e"])
+def test_other_masks_head_sizes_and_number_types_compile(hardware):
+    assert [name for name in compiled(hardware) if "variant" in name] == list(variants(""))
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "h100", "v5e"])
+def test_memory_grows_linearly_with_the_length(hardware):
+    scratch = [compiled(hardware)[str(length)] for length in LENGTHS]
+    # Sixteen arrays of q's size. One head's scores alone would pass that at 16,384.
+    assert all(used < 16 * (4 * length * 12 * 128 * 2) for used, length in zip(scratch, LENGTHS, strict=True))
+    assert all(longer < 2.3 * shorter for shorter, longer in itertools.pairwise(scratch[1:]))
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "h100"])
+def test_the_step_never_holds_a_micro_batchs_logits(hardware):
+    step, logits = compiled(hardware)["large"], 4 * 2048 * VOCABULARY
+    sizes = (math.prod(map(int, shape.split(","))) for shape in re.findall(r"f\d+\[([\d,]+)\]", step["hlo"]))
+    assert max(sizes) <= logits / 4 and step["scratch"] < 4 * logits
+
+
+def test_no_logits_cross_devices_when_the_vocabulary_is_sharded():
+    collectives = re.findall(
+        r"= (.*?) (?:all-gather|all-reduce|all-to-all|reduce-scatter)(?:-start)?\(", compiled("h100")["step"]["hlo"]
+    )
+    shapes = {shape for result in collectives for shape in re.findall(r"\[([\d,]+)\]", result)}
+    assert {shape for shape in shapes if re.search("64000|128000", shape)} <= {"64000,256", "64000,512"}
+
+
+def test_a_spread_sequence_gets_flash_if_the_heads_divide_and_else_the_ring():
+    traded, ring = compiled("h100")["heads for tokens"], compiled("h100")["ring"]
+    assert traded["attention"] == "flash" and "all-to-all" in traded["hlo"] and kernel_calls(traded["hlo"]) == 3
+    assert ring["attention"] == "ring" and "collective-permute" in ring["hlo"]
+
+
+def test_cudnn_is_lowered_with_the_window_or_with_a_mask():
+    plain, packed = compiled("h100")["cudnn"], compiled("h100")["cudnn, packed"]
+    assert plain["attention"] == "cudnn" and "__cudnn$fmhaSoftmaxBackward" in plain["text"]
+    assert re.search(r"sliding_window_length\\22: 100\b", plain["text"]) and "CAUSAL" in plain["text"]
+    assert "__cudnn$fmhaScaleBiasSoftmaxBackward" in packed["text"]
