@@ -17,6 +17,7 @@ def splash_attention(q: Array, k: Array, v: Array, segments: Array | None, scori
     block = round_up(-(-length // count), _LANES)
     padded = round_up(length, block)
     reach = None if scoring.window is None else scoring.window - 1
+    mask: splash.Mask
     if scoring.window is not None:
         mask = splash.LocalMask((padded, padded), (reach, 0 if scoring.causal else reach), 0)
     else:

@@ -71,9 +71,7 @@ def compare(name: str, rounds: int, flags: list[str], peers: dict[str, str | Non
     def row(label: str, cells: list[str]) -> None:
         print(f"{label:<30}" + "".join(f"{cell:>14}" for cell in cells))
 
-    print(
-        f"{name}: {case.batch_size} × {case.seq_len}, steps {WARM_UP + 1} to {STEPS}, medians of {rounds} interleaved runs"
-    )
+    print(f"{name}: {case.batch_size} × {case.seq_len}, steps {WARM_UP + 1} to {STEPS}, medians of {rounds} rounds")
     row("", list(results))
     for key in results["easylaunch"][0]:
         row(key, [f"{median(run[key] for run in runs):,.1f}" if key in runs[0] else "-" for runs in results.values()])

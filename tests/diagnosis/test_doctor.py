@@ -118,7 +118,9 @@ def test_the_users_own_flags_win():
 
 
 def test_a_program_that_calls_the_entry_point_is_not_started_again():
-    code = "import sys; print('started'); sys.stdout.flush(); sys.argv[1:] = ['resume', 'x']\nfrom easylaunch.cli.process import run; run()"
+    code = (
+        "import sys, easylaunch.cli.process as p; print('started', flush=True); sys.argv[1:] = ['resume', 'x']; p.run()"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "started\n"
 
 

@@ -47,6 +47,12 @@ def lowered_step(devices, mesh, packing=True, **model):
     ]
 
 
+def matrix_products(text):
+    """The types of each one's operands. A product that gives one number for each row is a sum, and is left out."""
+    found = re.findall(r"dot_general .* : \((.*)\) -> (.*)", text)
+    return [operands for operands, result in found if result.count("x") >= operands.split(", ")[0].count("x")]
+
+
 def step(devices, **settings):
     lowered, chosen = lowered_step(devices, **settings)
     compiled = lowered.compile()
@@ -54,7 +60,7 @@ def step(devices, **settings):
     return {
         "attention": chosen,
         "hlo": compiled.as_text(),
-        "products": re.findall(r"dot_general .* : \((.*)\) ->", lowered.as_text()),
+        "products": matrix_products(lowered.as_text()),
         "scratch": memory.temp_size_in_bytes,
         "reused": memory.alias_size_in_bytes / memory.argument_size_in_bytes,
     }

@@ -54,7 +54,7 @@ JOBS = {
     },
     "v5e": {"step": ("step", {"mesh": MESH}), **growth("splash"), **variants("splash")},
     "v5p": {"step": ("step", {"mesh": (1, 8, 1, 1)})},
-    "v6e": {"step": ("step", {"mesh": (1, 2, 2, 2)})},
+    "v6e": {"step": ("step", {"mesh": (1, 4, 2, 1)})},
 }
 
 
@@ -114,7 +114,9 @@ def test_memory_grows_linearly_with_the_length(hardware):
     scratch = [compiled(hardware)[str(length)] for length in LENGTHS]
     # Sixteen arrays of q's size. One head's scores alone would pass that at 16,384.
     assert all(used < 16 * (4 * length * 12 * 128 * 2) for used, length in zip(scratch, LENGTHS, strict=True))
-    assert all(longer < 2.3 * shorter for shorter, longer in itertools.pairwise(scratch[1:]))
+    # A TPU keeps the arrays of shorter rows in on-chip memory, which this figure leaves out.
+    doublings = itertools.pairwise(scratch[2:] if hardware in TPUS else scratch)
+    assert all(longer < 2.3 * shorter for shorter, longer in doublings)
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "h100"])

@@ -14,7 +14,11 @@ from easylaunch_kernels import attention
 from easylaunch_kernels.backends import BACKENDS, Needs, usable
 from easylaunch_kernels.target import target
 
-_OPTIONS = {"window": {"window": 100}, "soft_cap": {"soft_cap": 4.0}, "bidirectional": {"causal": False}}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "window": {"window": 100},
+    "soft_cap": {"soft_cap": 4.0},
+    "bidirectional": {"causal": False},
+}
 _CHECKS = ((), ("segments",), ("window",), ("soft_cap", "window", "segments"), ("bidirectional",))
 _ROUNDS = 7
 
@@ -124,7 +128,8 @@ def time_backends(case: Case, warn: Callable[[str], None]) -> list[Timing]:
     # The whole score matrix may be quick by itself, but every layer would keep one. Alone, `ring` is `blockwise`.
     left_out = {"ring", *(("vanilla", "sdpa") if length > 512 else ())}
     for name in (name for name in usable(case.needs) if name not in left_out):
-        for size in [size for size in BACKENDS[name].block_sizes if size < 2 * length] or [None]:
+        sizes: list[int | None] = [size for size in BACKENDS[name].block_sizes if size < 2 * length]
+        for size in sizes or [None]:
             try:
                 jax.block_until_ready((run := case.passes(name, size))(*arrays))
                 runs[name, size] = run

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 _COMBINED = 256 * 2**20
-_FLAGS = {
+_FLAGS: dict[str, tuple[str, dict[str, object]]] = {
     "gpu": (
         "XLA_FLAGS",
         {
