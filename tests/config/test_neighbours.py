@@ -45,3 +45,8 @@ def test_a_class_in_a_package_and_an_import_inside_create_resume_from_the_runs_c
     shutil.rmtree("p")
     assert tiny.process("resume", "run", "--train.steps", 8).returncode == 0
     assert tiny.curve(key="version") == dict.fromkeys(range(1, 9), 1)
+
+
+def test_a_neighbour_named_like_a_library_does_not_hide_it():
+    write({"p/recipe.py": "config = {}", "p/optax.py": "raise SystemExit(9)"})
+    assert tiny.process("train", "--config", tiny.TINY, "--config", "p/recipe.py", "--train.steps", 1).returncode == 0

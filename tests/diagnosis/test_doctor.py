@@ -83,6 +83,8 @@ def test_a_named_back_end_that_cannot_serve_exits_2_and_lists_those_that_can(cli
         and "'flash' needs a GPU. Use one of: vanilla, sdpa, blockwise, ring." in err
         and not Path("runs").exists()
     )
+    err = cli("train", "--config", tiny.TINY, "--model.attention", "sdpa", "--model.attn_logit_softcapping", 30)[2]
+    assert "'sdpa' lacks soft_cap. Use one of: vanilla, blockwise, ring." in err
 
 
 RECIPE = """

@@ -52,7 +52,9 @@ def test_a_packed_document_sees_nothing_of_the_one_before_it(attention):
 
 
 def test_decoding_with_a_cache_gives_the_logits_of_the_whole_text():
-    layout, weights = build(sliding_window=4, layer_types=["sliding_attention", "full_attention"])
+    layout, weights = build(
+        sliding_window=4, layer_types=["sliding_attention", "full_attention"], attn_logit_softcapping=1
+    )
 
     @jax.jit
     def extend(ids, positions, cache):

@@ -12,7 +12,9 @@ import easylaunch
 import tiny
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon", "adafactor", "sgd"])
+@pytest.mark.parametrize(
+    "optimizer", ["adamw", *(pytest.param(name, marks=pytest.mark.slow) for name in ("muon", "adafactor", "sgd"))]
+)
 def test_a_stop_and_a_resume_repeat_the_unbroken_run_bit_for_bit(optimizer):
     sections = {
         "model": {"dropout": 0.1},
@@ -103,7 +105,8 @@ class FullDisk:
 """
 
 
-@pytest.mark.parametrize(("asynchronous", "at"), [(True, 4), (True, 6)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("asynchronous", "at"), [(True, 4), (True, 6), (False, 4)])
 def test_a_full_disk_fails_the_run_and_spares_earlier_checkpoints(asynchronous, at):
     Path("disk.py").write_text(FULL_DISK)
     tiny.train("whole")

@@ -22,5 +22,5 @@ def users_files(resolved: Resolved[Any]) -> list[Origin]:
 
 
 def importable(resolved: Resolved[Any]) -> contextlib.AbstractContextManager[None]:
-    """Lets a `create` import the neighbours of its file."""
-    return imports.importing_from(list(dict.fromkeys(origin.root for origin in users_files(resolved))))
+    """Lets a `create` import the neighbours of its file. One named like a library does not hide that from us."""
+    return imports.importing_from(list(dict.fromkeys(origin.root for origin in users_files(resolved))), first=False)

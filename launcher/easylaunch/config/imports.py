@@ -49,14 +49,17 @@ def _forget_stale(roots: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
-def importing_from(roots: Sequence[str]) -> Iterator[None]:
+def importing_from(roots: Sequence[str], first: bool = True) -> Iterator[None]:
+    """`first`: ahead of the installed packages, as a script's own folder is."""
     _forget_stale(roots)
     before = set(sys.modules)
-    sys.path[:0] = roots
+    added = [root for root in roots if first or root not in sys.path]
+    at = 0 if first else len(sys.path)
+    sys.path[at:at] = added
     try:
         yield
     finally:
-        for root in roots:
+        for root in added:
             sys.path.remove(root)
         for name in set(sys.modules) - before:
             if origin := _origin(name, roots):

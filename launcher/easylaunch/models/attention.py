@@ -26,6 +26,7 @@ def needs_of(context: "Context", shape: Any, dtype: str) -> backends.Needs:
     features = {
         "segments": "segments" in row if row else getattr(data, "packing", False),
         "window": shape.sliding_window,
+        "soft_cap": shape.attn_logit_softcapping,
     }
     return backends.Needs(target(), dtype, length, shape.head_dim, frozenset(filter(features.get, features)))
 

@@ -59,6 +59,8 @@ class Transformer(Settings):
     """Use the embedding as the output matrix too."""
     qk_norm: bool = False
     """Apply RMSNorm to each head's queries and keys."""
+    attn_logit_softcapping: Positive | None = None
+    """Squash the attention logits smoothly into ± this."""
     rms_norm_eps: Positive = 1e-5
     """Added to the mean square in RMSNorm."""
     rope_theta: Positive = 10000.0
@@ -129,4 +131,8 @@ class Transformer(Settings):
         shape = derive(replace(self, vocab_size=context.vocab_size, **chosen))
         backend, block, context.reasons["attention"] = choose_attention(context, shape, shape.dtype)
         context.choices.update(chosen, attention=backend, **({"attention_block": block} if block else {}))
-        return CausalLM(shape, partial(sharded_attention, backend=backend, block_size=block), context.rngs)
+        return CausalLM(
+            shape,
+            partial(sharded_attention, backend=backend, block_size=block, soft_cap=shape.attn_logit_softcapping),
+            context.rngs,
+        )

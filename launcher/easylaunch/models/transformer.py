@@ -60,7 +60,7 @@ class Attention(nnx.Module):
         self.o_proj = _linear(shape, rngs, q_size, shape.hidden_size, residual=True)
         self.q_norm = _norm(shape, shape.head_dim) if shape.qk_norm else None
         self.k_norm = _norm(shape, shape.head_dim) if shape.qk_norm else None
-        self.head_dim, self.attend = shape.head_dim, attend
+        self.head_dim, self.soft_cap, self.attend = shape.head_dim, shape.attn_logit_softcapping, attend
 
     def __call__(self, x: Array, tokens: Tokens, window: int | None, cache: Cache | None) -> tuple[Array, Cache | None]:
         q, k, v = (
@@ -75,7 +75,7 @@ class Attention(nnx.Module):
         else:
             slots = jnp.arange(len(x))[:, None], tokens.positions
             cache = Cache(cache.k.at[slots].set(k), cache.v.at[slots].set(v))
-            scoring = Scoring(self.head_dim**-0.5, window=window)
+            scoring = Scoring(self.head_dim**-0.5, window=window, soft_cap=self.soft_cap)
             distance = tokens.positions[:, :, None] - jnp.arange(cache.k.shape[1])
             out = masked_attention(q, cache.k, cache.v, scoring.reaches(distance, distance), scoring)
         return checkpoint_name(self.o_proj(out.reshape(*x.shape[:2], -1)), "o"), cache
