@@ -65,7 +65,7 @@ FILES = {
     "bom.jsonl": LINES.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf16.csv": table("\t").replace("\n", "\r\n").encode("utf-16"),
     "utf16.jsonl": LINES.encode("utf-16-le"),
-    "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "a.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
     "a.csv.zst": pyarrow.compress(table().encode(), "zstd", asbytes=True),
     "a.parquet": columnar(pyarrow.parquet.write_table),
     "file.arrow": columnar(functools.partial(ipc, pyarrow.ipc.new_file)),
