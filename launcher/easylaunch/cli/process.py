@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import os
 import sys
 from pathlib import Path
@@ -43,6 +44,7 @@ def run() -> int:
     from easylaunch.cli.main import main
 
     sys.unraisablehook = _unraisable
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # It would repeat a failed save's error for each array.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results are TOML, JSON and paths, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     os.environ.update(environment_for(accelerator, os.environ))

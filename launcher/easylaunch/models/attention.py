@@ -74,5 +74,6 @@ def sharded_attention(q: Array, k: Array, v: Array, segments: Array | None, back
     def attend(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
         return attention(q, k, v, segments=segments, backend=backend, axis_name=ring, **options)
 
-    attend = per_shard(attend, (heads, heads, heads, rows), heads, wholly=True)
+    # Any other back end may be a kernel that the compiler cannot partition.
+    attend = per_shard(attend, (heads, heads, heads, rows), heads, wholly=backend not in ("blockwise", "ring"))
     return attend(pad(q, padded), pad(k, padded), pad(v, padded), segments)[:, :length]
