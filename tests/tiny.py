@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 import easylaunch
+from easylaunch.reporting.log import Log
 
 TINY = str(Path(__file__).with_name("tiny.toml"))
 COMMAND = [sys.executable, "-m", "easylaunch"]
+QUIET = Log("none")
 
 
 def config(**sections):

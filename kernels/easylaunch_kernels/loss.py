@@ -1,7 +1,8 @@
 """Losses over a vocabulary, a chunk of tokens at a time, so that the whole logits never exist.
 
-`hidden` is [..., size], `head` is [vocabulary, size] and `targets` is [...]. Products run in `hidden`'s
-number type and give float32 logits. The vocabulary may be sharded: only one number a token then crosses devices.
+`hidden` is [..., size], `head` is [vocabulary, size] and `targets` is [...]. Products run in `hidden`'s number type
+and give float32 logits, which `soft_cap` squashes smoothly into ± itself. The vocabulary may be sharded: only one
+number a token then crosses devices.
 """
 
 from functools import partial
@@ -27,41 +28,88 @@ class CrossEntropy(NamedTuple):
     """Tokens whose target has the highest logit."""
 
 
-def token_log_probs(hidden: Array, head: Array, targets: Array, *, chunk_size: int | None = None) -> Array:
-    """Each target's log-probability. The backward pass computes each chunk's logits again."""
+class _Options(NamedTuple):
+    z_loss: float
+    soft_cap: float | None
+    sparse: bool
 
-    @jax.checkpoint
-    def chunk(inputs: tuple[Array, ...]) -> Array:
-        logits = _product("td,vd->tv", inputs[0], head.astype(hidden.dtype))
-        return _picked(logits, inputs[1]) - jax.nn.logsumexp(logits, -1)
 
-    log_probs = lax.map(chunk, _chunks(chunk_size, hidden, targets))
-    return log_probs.reshape(-1)[: targets.size].reshape(targets.shape)
+def token_log_probs(
+    hidden: Array,
+    head: Array,
+    targets: Array,
+    *,
+    wanted: Array | None = None,
+    soft_cap: float | None = None,
+    chunk_size: int | None = None,
+) -> Array:
+    """Each target's log-probability. The backward pass computes each chunk's logits again.
+
+    With `wanted`, the other tokens get 0 and cost next to nothing.
+    """
+
+    def log_probs(hidden: Array, targets: Array) -> Array:
+        logits = _logits(hidden, head.astype(hidden.dtype), soft_cap)
+        return _picked(logits, targets) - jax.nn.logsumexp(logits, -1)
+
+    def if_wanted(hidden: Array, targets: Array, wanted: Array) -> Array:
+        return wanted * lax.cond(wanted.any(), log_probs, lambda *_: jnp.zeros(wanted.shape), hidden, targets)
+
+    order = None if wanted is None else _first(wanted)
+    chunks = _chunks(chunk_size, order, hidden, targets, *([] if wanted is None else [wanted != 0]))
+    chunk = log_probs if wanted is None else if_wanted
+    found = lax.map(jax.checkpoint(lambda xs: chunk(*xs)), chunks).reshape(-1)[: targets.size]
+    return (found if order is None else _permuted(found, jnp.argsort(order))).reshape(targets.shape)
 
 
 def cross_entropy(
-    hidden: Array, head: Array, targets: Array, weights: Array, *, z_loss: float = 0.0, chunk_size: int | None = None
+    hidden: Array,
+    head: Array,
+    targets: Array,
+    weights: Array,
+    *,
+    z_loss: float = 0.0,
+    soft_cap: float | None = None,
+    sparse: bool = False,
+    chunk_size: int | None = None,
 ) -> CrossEntropy:
     """The negative log-likelihood, plus `z_loss` times the squared log of the softmax's denominator.
 
     Under differentiation each chunk's gradient is formed while its logits are at hand, which saves a quarter
-    of the matrix products that `token_log_probs` needs. `weights` are constants.
+    of the matrix products that `token_log_probs` needs. `weights` are constants. If `sparse`, tokens of weight 0
+    cost next to nothing.
     """
-    chunks = _chunks(chunk_size, hidden, targets, lax.stop_gradient(weights.astype(jnp.float32)))
-    total, *others = _cross_entropy(head, chunks[0], chunks[1], chunks[2], z_loss)
+    weights = lax.stop_gradient(weights.astype(jnp.float32))
+    chunks = _chunks(chunk_size, _first(weights) if sparse else None, hidden, targets, weights)
+    total, *others = _cross_entropy(head, chunks[0], chunks[1], chunks[2], _Options(z_loss, soft_cap, sparse))
     return CrossEntropy(total, *lax.stop_gradient(others))
 
 
-def _chunks(chunk_size: int | None, hidden: Array, *per_token: Array) -> tuple[Array, ...]:
+def _first(wanted: Array) -> Array:
+    """An order of the tokens that has the wanted ones first, so that whole chunks are left with none."""
+    return jnp.argsort(wanted.reshape(-1) == 0, stable=True)
+
+
+def _permuted(x: Array, order: Array) -> Array:
+    return x.at[order].get(unique_indices=True, mode="promise_in_bounds")
+
+
+def _chunks(chunk_size: int | None, order: Array | None, hidden: Array, *per_token: Array) -> tuple[Array, ...]:
     """Flattens the tokens and splits them into equal chunks, padded with zeros."""
     tokens = per_token[0].size
     count = -(-tokens // (chunk_size or (256 if target().platform == "cpu" else 2048)))
     size = -(-tokens // count)
 
     def split(x: Array) -> Array:
+        x = x if order is None else _permuted(jnp.asarray(x), order)
         return jnp.pad(x, [(0, count * size - tokens)] + [(0, 0)] * (x.ndim - 1)).reshape(count, size, *x.shape[1:])
 
     return split(hidden.reshape(tokens, -1)), *(split(x.reshape(tokens)) for x in per_token)
+
+
+def _logits(hidden: Array, head: Array, soft_cap: float | None) -> Array:
+    logits = _product("td,vd->tv", hidden, head)
+    return logits if soft_cap is None else soft_cap * jnp.tanh(logits / soft_cap)
 
 
 def _is_target(logits: Array, targets: Array) -> Array:
@@ -75,9 +123,9 @@ def _picked(logits: Array, targets: Array) -> Array:
     return jnp.where(_is_target(logits, targets), logits, 0).sum(-1)
 
 
-def _chunk(head: Array, hidden: Array, targets: Array, weights: Array, z_loss: float) -> tuple[CrossEntropy, Array]:
-    """One chunk's sums, and the gradient of their total by its logits."""
-    logits = _product("td,vd->tv", hidden, head)
+def _chunk(head: Array, hidden: Array, targets: Array, weights: Array, options: _Options) -> tuple[CrossEntropy, Array]:
+    """One chunk's sums, and the gradient of their total by its products."""
+    logits, z_loss = _logits(hidden, head, options.soft_cap), options.z_loss
     peak, picked = logits.max(-1), _picked(logits, targets)
     exps = jnp.exp(logits - peak[:, None])
     denominator = exps.sum(-1)
@@ -85,40 +133,52 @@ def _chunk(head: Array, hidden: Array, targets: Array, weights: Array, z_loss: f
     nll, z = jnp.sum(weights * (log_z - picked)), z_loss * jnp.sum(weights * jnp.square(log_z))
     scale = weights * (1 + 2 * z_loss * log_z) / denominator
     d_logits = exps * scale[:, None] - jnp.where(_is_target(logits, targets), weights[:, None], 0)
+    if options.soft_cap is not None:
+        d_logits *= 1 - jnp.square(logits / options.soft_cap)
     return CrossEntropy(nll + z, nll, z, jnp.sum(weights * (picked >= peak))), d_logits.astype(hidden.dtype)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _cross_entropy(head: Array, hidden: Array, targets: Array, weights: Array, z_loss: float) -> CrossEntropy:
-    head = head.astype(hidden.dtype)
-    sums = lax.map(lambda xs: _chunk(head, xs[0], xs[1], xs[2], z_loss)[0], (hidden, targets, weights))
-    return jax.tree.map(jnp.sum, sums)
-
-
-def _forward(
-    head: Array, hidden: Array, targets: Array, weights: Array, z_loss: float
+def _sweep(
+    head: Array, hidden: Array, targets: Array, weights: Array, options: _Options
 ) -> tuple[CrossEntropy, tuple[Array, Array]]:
+    """The sums, and the gradients by `head` and `hidden`. JAX drops the work for any that goes unused."""
     matrix = head.astype(hidden.dtype)
     # A CPU's fast product takes no transposed left side, so there the head's gradient is summed transposed.
     turned = target().platform == "cpu"
 
     def chunk(d_head: Array, xs: tuple[Array, Array, Array]) -> tuple[Array, tuple[CrossEntropy, Array]]:
-        sums, d_logits = _chunk(matrix, *xs, z_loss)
+        sums, d_logits = _chunk(matrix, *xs, options)
         d_hidden = jnp.einsum("tv,vd->td", d_logits, matrix)
         if turned:
             return d_head + _product("dt,tv->dv", lax.optimization_barrier(xs[0].T), d_logits), (sums, d_hidden)
         return d_head + _product("tv,td->vd", d_logits, xs[0]), (sums, d_hidden)
 
-    d_head, per_chunk = lax.scan(
-        chunk, jnp.zeros_like(head.T if turned else head, jnp.float32), (hidden, targets, weights)
-    )
+    def if_wanted(d_head: Array, xs: tuple[Array, Array, Array]) -> tuple[Array, tuple[CrossEntropy, Array]]:
+        nothing = CrossEntropy(*jnp.zeros(4)), jnp.zeros_like(xs[0])
+        return lax.cond(xs[2].any(), chunk, lambda d_head, _: (d_head, nothing), d_head, xs)
+
+    zeros = jnp.zeros_like(head.T if turned else head, jnp.float32)
+    d_head, per_chunk = lax.scan(if_wanted if options.sparse else chunk, zeros, (hidden, targets, weights))
     sums, d_hidden = per_chunk
     return jax.tree.map(jnp.sum, sums), ((d_head.T if turned else d_head).astype(head.dtype), d_hidden)
 
 
-def _backward(z_loss: float, saved: tuple[Array, Array], d_sums: CrossEntropy) -> tuple[Array, Array, None, None]:
+@partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _cross_entropy(head: Array, hidden: Array, targets: Array, weights: Array, options: _Options) -> CrossEntropy:
+    matrix = head.astype(hidden.dtype)
+
+    def chunk(xs: tuple[Array, Array, Array]) -> CrossEntropy:
+        return _chunk(matrix, *xs, options)[0]
+
+    def if_wanted(xs: tuple[Array, Array, Array]) -> CrossEntropy:
+        return lax.cond(xs[2].any(), chunk, lambda _: CrossEntropy(*jnp.zeros(4)), xs)
+
+    return jax.tree.map(jnp.sum, lax.map(if_wanted if options.sparse else chunk, (hidden, targets, weights)))
+
+
+def _backward(options: _Options, saved: tuple[Array, Array], d_sums: CrossEntropy) -> tuple[Array, Array, None, None]:
     d_head, d_hidden = ((d_sums.total * gradient).astype(gradient.dtype) for gradient in saved)
     return d_head, d_hidden, None, None
 
 
-_cross_entropy.defvjp(_forward, _backward)
+_cross_entropy.defvjp(_sweep, _backward)

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from easylaunch.config.fields import Execution, Fixed, Settings, Tunable, replace
 from easylaunch.context import Context
-from easylaunch.data.settings import Synthetic, Text
+from easylaunch.data.settings import Chat, Preference, Synthetic, Text
 from easylaunch.errors import ConfigError, DataError, Error, RunError, TrainingError, UsageError
 from easylaunch.loading import load_config
-from easylaunch.models.settings import RopeScaling, Transformer
-from easylaunch.objectives.settings import NextToken
+from easylaunch.models.settings import Lora, RopeScaling, Transformer
+from easylaunch.objectives.settings import DPO, ORPO, NextToken
 from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon, Optimizer
 from easylaunch.optim.schedulers import Constant, Cosine, Linear, Scheduler, Sqrt
 from easylaunch.parallel.settings import Mesh
@@ -19,6 +19,7 @@ from easylaunch.training.settings import EMA, Checkpoint, EarlyStopping, Eval, T
 
 if TYPE_CHECKING:
     from easylaunch.data.rows import Data
+    from easylaunch.hub.exporting import export
     from easylaunch.launch import Result, resume, train
     from easylaunch.scoring import evaluate
     from easylaunch.training.run import Run
@@ -31,16 +32,17 @@ _ON_DEMAND = {
     "Run": "training.run",
     "State": "training.state",
     "evaluate": "scoring",
+    "export": "hub.exporting",
     "resume": "launch",
     "train": "launch",
 }
 
 __all__ = [
-    "EMA", "SGD", "Adafactor", "AdamW", "Checkpoint", "Config", "ConfigError", "Constant", "Context", "Cosine", "Data",
-    "DataError", "EarlyStopping", "Error", "Eval", "Execution", "Fixed", "Linear", "Lion", "Logging", "Mesh", "Muon",
-    "NextToken", "Optimizer", "Result", "RopeScaling", "Run", "RunError", "Scheduler", "Settings", "Sqrt", "State",
-    "Synthetic", "Text", "Train", "TrainingError", "Transformer", "Tunable", "UsageError", "Wandb", "evaluate",
-    "load_config", "replace", "resume", "train",
+    "DPO", "EMA", "ORPO", "SGD", "Adafactor", "AdamW", "Chat", "Checkpoint", "Config", "ConfigError", "Constant",
+    "Context", "Cosine", "Data", "DataError", "EarlyStopping", "Error", "Eval", "Execution", "Fixed", "Linear", "Lion",
+    "Logging", "Lora", "Mesh", "Muon", "NextToken", "Optimizer", "Preference", "Result", "RopeScaling", "Run",
+    "RunError", "Scheduler", "Settings", "Sqrt", "State", "Synthetic", "Text", "Train", "TrainingError", "Transformer",
+    "Tunable", "UsageError", "Wandb", "evaluate", "export", "load_config", "replace", "resume", "train",
 ]  # fmt: skip
 
 

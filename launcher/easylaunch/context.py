@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from easylaunch.models.settings import Transformer
 from easylaunch.reporting.log import Log
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from jax.sharding import Mesh
 
     from easylaunch.data.tokenizer import Tokenizer
+    from easylaunch.hub.pretrained import Pretrained
     from easylaunch.parallel.layout import Layout
     from easylaunch.schema import Config
 
@@ -35,6 +37,10 @@ class Context:
     """Those of the run's last start, if its model, mesh and devices are the same. Keeping them keeps a resume exact."""
     row: dict[str, tuple[int, ...]] | None = None
     """The shapes of one row's arrays, once there is data."""
+    pin: dict[str, Any] | None = None
+    """What the run has recorded of its pretrained model, if it has begun."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What components have found that an export needs. It goes into run.json."""
 
     rngs: "nnx.Rngs" = field(init=False)
     """For a model's initial weights."""
@@ -62,8 +68,24 @@ class Context:
         return self.config.mesh.create(self)
 
     @cached_property
+    def pretrained(self) -> "Pretrained | None":
+        model = self.config.model
+        if not isinstance(model, Transformer) or not model.pretrained:
+            return None
+        from easylaunch.hub.pretrained import open_pretrained, reopen
+
+        if self.pin:
+            return reopen(model.pretrained, self.pin, model.ignore_options)
+        return open_pretrained(model.pretrained, model.revision, model.ignore_options)
+
+    @cached_property
     def tokenizer(self) -> "Tokenizer":
         from easylaunch.data.tokenizer import load_tokenizer
 
-        name = getattr(self.config.data, "tokenizer", "bytes")
-        return load_tokenizer(str(self.saved_tokenizer) if self.saved_tokenizer else name)
+        if self.saved_tokenizer:
+            return load_tokenizer(str(self.saved_tokenizer))
+        name = (
+            getattr(self.config.data, "tokenizer", None) or (self.pretrained and self.pretrained.tokenizer) or "bytes"
+        )
+        is_models = name == getattr(self.config.model, "pretrained", None)
+        return load_tokenizer(name, self.config.model.revision if is_models else None)

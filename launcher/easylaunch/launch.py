@@ -88,7 +88,9 @@ def launch(resolved: Resolved[Config], *, overwrite: bool = False, resuming: boo
             config.data.check(training=True)
         for notice in resolved.notices:
             log.info(notice)
-        context = Context(config, log)
+        context = Context(config, log, pin=(visit.previous or {}).get("base"))
+        if visit.changed("model.pretrained"):
+            context.pretrained  # noqa: B018  It may have moved, but must have the same weights.
         context.saved_tokenizer = folder.tokenizer_for(config.data, always=resuming) if visit.previous else None
         try:
             return _finished(visit, context) if visit.is_finished else _train(visit, context, signals, clock)
@@ -129,7 +131,7 @@ def _train(visit: Visit, context: Context, signals: Signals, clock: Clock) -> Re
         if step := (visit.previous or {}).get("step"):
             advice = "Restore them, or start again with `train --overwrite`."
             raise RunError(f"{visit.folder} had reached step {step}, but its checkpoints are gone. {advice}")
-        if fork := visit.fork():
+        if fork := visit.fork:
             context.saved_tokenizer = context.saved_tokenizer or fork.folder.tokenizer_for(context.config.data)
     with signals.raising():
         visit.identify_data(context)

@@ -13,15 +13,19 @@ from easylaunch.config.merge import Resolved, merge
 from easylaunch.config.tree import with_value
 from easylaunch.config.values import Words
 from easylaunch.errors import ConfigError
+from easylaunch.implied import add_pretrained, implied_types, last_given
 from easylaunch.models.settings import AttentionName
 from easylaunch.runs.folder import CONFIG, RunFolder
 from easylaunch.schema import Config
 
 
 def resolve(
-    names: Sequence[str] = (), flags: Sequence[tuple[str, Words]] = (), overrides: Any = None
+    names: Sequence[str] = (), flags: Sequence[tuple[str, Words]] = (), overrides: Any = None, saved: bool = False
 ) -> Resolved[Config]:
-    """Defaults < each file in turn < `overrides`, a Config or a dict < flags."""
+    """Defaults < each file in turn < `overrides`, a Config or a dict < flags.
+
+    `saved`: the first file is a run's own. That has the shape of its pretrained model, which may be long gone.
+    """
     layers: list[Entry] = []
     problems: list[str] = []
     for name in names:
@@ -33,7 +37,8 @@ def resolve(
     if problems:
         raise ConfigError(*problems) from cause
     layers += [from_object({} if overrides is None else overrides), from_flags(list(flags))]
-    resolved = merge(Config, layers)
+    is_complete = saved and last_given(layers[1:], "model", "pretrained") is None
+    resolved = merge(Config, [implied_types(layers), *layers], None if is_complete else add_pretrained)
     if resolved.config.run_dir is None:
         stems = "-".join(re.sub(r"[^\w.-]+", "_", Path(name).stem) for name in names)[:100] or "run"
         run_dir = os.path.abspath(os.path.join("runs", f"{stems}-{digest(resolved.config)}"))
@@ -49,7 +54,7 @@ def resolve_run(
         for name, source in (folder.record() or {}).get("sources", {}).items():
             if source["recipe"]:  # It may register that back end.
                 modules.run_file(str(folder.path / name))
-    resolved = resolve([str(folder.path / CONFIG), *names], flags, overrides)
+    resolved = resolve([str(folder.path / CONFIG), *names], flags, overrides, saved=True)
     if ("run_dir",) in resolved.history and resolved.config.run_dir != str(folder.path):
         resolved.notices.append(f"run_dir is ignored: the run is {folder}.")
     resolved.config = with_value(resolved.config, ("run_dir",), str(folder.path))

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from easylaunch.config.fields import Bounds, Execution, Kinds, Role, Settings
+from easylaunch.config.fields import Bounds, Execution, Kinds, Role, Settings, given
 from easylaunch.config.units import PathText
-from easylaunch.data.settings import BYTES_SIZE, Synthetic, Text
-from easylaunch.models.settings import Transformer
-from easylaunch.objectives.settings import NextToken
+from easylaunch.data.settings import BYTES_SIZE, Chat, Files, Preference, Synthetic, Text
+from easylaunch.models.settings import Lora, Transformer
+from easylaunch.objectives.settings import DPO, ORPO, NextToken
 from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon
 from easylaunch.optim.schedulers import Constant, Cosine, Linear, Sqrt
 from easylaunch.parallel.settings import Mesh
@@ -20,8 +20,8 @@ OPTIMIZERS = Kinds(
     {"adamw": AdamW, "muon": Muon, "adafactor": Adafactor, "lion": Lion, "sgd": SGD}, ("create", "lr"), Role.FIXED
 )
 SCHEDULERS = Kinds({"cosine": Cosine, "linear": Linear, "sqrt": Sqrt, "constant": Constant})
-DATA = Kinds({"text": Text, "synthetic": Synthetic})
-OBJECTIVES = Kinds({"lm": NextToken})
+DATA = Kinds({"text": Text, "chat": Chat, "preference": Preference, "synthetic": Synthetic})
+OBJECTIVES = Kinds({"lm": NextToken, "dpo": DPO, "orpo": ORPO})
 HOOKS = Kinds({"early_stopping": EarlyStopping, "ema": EMA})
 
 
@@ -44,7 +44,8 @@ class Config(Settings):
     data: Annotated[Any, DATA] = field(default_factory=Text)
     """What is trained and evaluated on."""
     objective: Annotated[Any, OBJECTIVES] = field(default_factory=NextToken)
-    """What is minimized."""
+    """What is minimized. By default dpo for preference data, and else lm."""
+    lora: Lora = field(default_factory=Lora)
     mesh: Execution[Mesh] = field(default_factory=Mesh)
     train: Train = field(default_factory=Train)
     eval: Execution[Eval] = field(default_factory=Eval)
@@ -60,13 +61,25 @@ class Config(Settings):
     def problems(self) -> Iterator[str]:
         devices = self.mesh.known_batch_devices()
         yield from self.train.batch_problems(devices, exact=-1 not in (self.mesh.data, self.mesh.fsdp))
+        has_pairs, needs_pairs = isinstance(self.data, Preference), isinstance(self.objective, DPO | ORPO)
+        if has_pairs and isinstance(self.objective, NextToken):
+            yield "objective.type lm would train on the rejected answers too. Use dpo or orpo."
+        if needs_pairs and not has_pairs and isinstance(self.data, Files | Synthetic):
+            yield "objective.type needs pairs of a chosen and a rejected answer. Set data.type to preference."
+        if getattr(self.model, "learned_positions", False):
+            length, longest = getattr(self.data, "seq_len", 0), getattr(self.model, "max_position_embeddings", None)
+            if longest and length > longest:
+                yield f"data.seq_len {length} is past the model's {longest} learned positions. Lower it."
 
     def training_problems(self) -> Iterator[str]:
         """Faults that matter to training alone: such a config can still be printed or evaluated."""
         for key in ("dtype", "param_dtype"):
             if getattr(self.model, key, None) == "float16":
                 yield f"model.{key} float16 is for inference: its gradients underflow. Use bfloat16."
-        if not isinstance(self.data, Text | Synthetic) or self.data.evaluates:
+        for key in ("targets", "also_train", "tokens", "dropout"):
+            if getattr(self.lora, key) and not self.lora.rank and "rank" not in given(self.lora):
+                yield f"lora.{key} does nothing while LoRA is off. Set lora.rank."
+        if not isinstance(self.data, Files | Synthetic) or self.data.evaluates:
             return
         stoppers = [name for name, hook in self.hooks.items() if isinstance(hook, EarlyStopping)]
         for key in ["checkpoint.keep_best"] * bool(self.checkpoint.keep_best) + [f"hooks.{one}" for one in stoppers]:

@@ -39,14 +39,15 @@ def _score(resolved: Resolved[Config], saved: Saved | None, own: bool) -> dict[s
     """`own`: the checkpoint is that of the config's run, so its tokenizer and its hooks' weights count."""
     from easylaunch.training import assembly
     from easylaunch.training.clock import Clock
-    from easylaunch.training.restoring import restore_hooks, restore_weights
+    from easylaunch.training.restoring import restore_hooks
     from easylaunch.training.state import State
+    from easylaunch.training.weights import left_to_base, load_weights
 
-    config = resolved.config
+    config, record = resolved.config, (saved.folder.record() or {}) if saved and own else {}
     with Log(config.log.progress, config.debug) as log, assembly.on_devices(), importable(resolved):
         for notice in resolved.notices:
             log.info(notice)
-        context = Context(config, log, training=False)
+        context = Context(config, log, training=False, pin=record.get("base"))
         if saved:
             context.saved_tokenizer = saved.folder.tokenizer_for(config.data, always=own)
         if saved and saved.caveat:
@@ -55,8 +56,17 @@ def _score(resolved: Resolved[Config], saved: Saved | None, own: bool) -> dict[s
         if (rows := assembly.create_data(context).eval) is None:
             raise ConfigError("There is nothing to evaluate. Set data.eval_path or data.eval_fraction.")
         layout = assembly.create_layout(context)
-        compiler = assembly.create_compiler(context, Clock())
-        evaluator = assembly.create_evaluator(context, compiler, config.objective.create(context), rows)
-        weights = restore_weights(saved, layout) if saved else layout.initialize(config.seed)
+        compiler, objective = assembly.create_compiler(context, Clock()), config.objective.create(context)
+        weights = load_weights(context, saved)
+
+        def start() -> Any:
+            if not own:
+                return weights
+            fork = find_checkpoint(record["forked_from"]) if "forked_from" in record else None
+            return weights | load_weights(context, fork, weights.keys() - left_to_base(context, saved))
+
+        if prepare := assembly.create_preparation(context, compiler, objective):
+            rows = prepare(rows, start, saved.folder if saved and own else None)
         hooks = restore_hooks(saved, layout, config.hooks) if saved and own else {}
+        evaluator = assembly.create_evaluator(context, compiler, objective, rows)
         return evaluator(State(weights, {}, None, hooks=hooks).eval_weights, log) or {}

@@ -13,5 +13,4 @@ class FirstStep:
 
     def on_step_end(self, run: Run) -> None:
         if run.step == 1:
-            run.wait()
             run.metrics["first_step"] = 1

@@ -5,6 +5,7 @@ from easylaunch.cli.config import ShowConfig
 from easylaunch.cli.data import Prepare, Preview, TrainTokenizer
 from easylaunch.cli.doctor import Doctor
 from easylaunch.cli.eval import Evaluate
+from easylaunch.cli.export import Export
 from easylaunch.cli.init import Init
 from easylaunch.cli.report import Report
 from easylaunch.cli.resume import Resume
@@ -14,6 +15,7 @@ COMMANDS: dict[str, type] = {
     "train": Train,
     "resume": Resume,
     "eval": Evaluate,
+    "export": Export,
     "config": ShowConfig,
     "init": Init,
     "data prepare": Prepare,

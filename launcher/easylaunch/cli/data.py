@@ -11,7 +11,7 @@ from easylaunch.config.code import importable
 from easylaunch.config.fields import Bounds
 from easylaunch.config.units import Count
 from easylaunch.context import Context
-from easylaunch.data.settings import Text
+from easylaunch.data.settings import Examples, Files, Text
 from easylaunch.errors import ConfigError
 from easylaunch.reporting.log import Log
 
@@ -23,7 +23,7 @@ def _context(layers: Layers) -> Iterator[Context]:
     with Log(config.log.progress, config.debug) as log, importable(resolved):
         for notice in resolved.notices:
             log.info(notice)
-        only_eval = isinstance(config.data, Text) and config.data.path is None and config.data.eval_path is not None
+        only_eval = isinstance(config.data, Files) and config.data.path is None and config.data.eval_path is not None
         yield Context(config, log, training=not only_eval)
 
 
@@ -41,13 +41,17 @@ class Prepare:
 
     def __call__(self) -> None:
         with _context(self.layers) as context:
-            from easylaunch.data.statistics import describe
-            from easylaunch.data.text import parts
+            from easylaunch.data import examples, text
+            from easylaunch.data.statistics import describe, describe_examples
 
-            settings = _text(context)
-            for name, part in parts(settings, context).items():
+            if isinstance(settings := context.config.data, Examples):
+                tables = {name: describe_examples(part) for name, part in examples.parts(settings, context).items()}
+            else:
+                found = text.parts(_text(context), context)
+                tables = {name: describe(part, settings.seq_len, settings.packing) for name, part in found.items()}
+            for name, table in tables.items():
                 print(name)
-                for label, value in describe(part, settings.seq_len, settings.packing).items():
+                for label, value in table.items():
                     print(f"  {label:<20}{value}")
 
 

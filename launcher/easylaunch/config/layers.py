@@ -21,8 +21,12 @@ class Source:
     file: str | None = None
     line: int | None = None
     flag: str | None = None
+    note: str | None = None
+    """What implied the value, if nobody wrote it."""
 
     def __str__(self) -> str:
+        if self.note:
+            return shown_path(self.note)
         if self.file is None:
             return f"flag {self.flag}" if self.flag else "Python"
         return shown_path(self.file) + (f", line {self.line}" if self.line else "")

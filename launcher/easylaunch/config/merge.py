@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -45,14 +46,18 @@ class Resolved(Generic[T]):
     """The Python files among the layers."""
 
 
-def merge(cls: type[T], layers: list[Entry]) -> Resolved[T]:
+def merge(cls: type[T], layers: list[Entry], complete: Callable[[Resolved[T]], None] | None = None) -> Resolved[T]:
+    """`complete` may fill in what lies outside the layers. It is called only once each of their values is sound."""
     merger = _Merger(cls)
-    config = derive(merger.section(cls, layers, ()))
-    merger.check(config, ())
+    recipes = [file for layer in layers if (file := layer.source.file) and file.lower().endswith(".py")]
+    resolved = Resolved(merger.section(cls, layers, ()), merger.history, merger.notices, recipes)
+    if complete and not merger.problems:
+        complete(resolved)
+    resolved.config = derive(resolved.config)
+    merger.check(resolved.config, ())
     if merger.problems:
         raise ConfigError(*dict.fromkeys(merger.problems))
-    recipes = [file for layer in layers if (file := layer.source.file) and file.lower().endswith(".py")]
-    return Resolved(config, merger.history, merger.notices, recipes)
+    return resolved
 
 
 def _is_none(entry: Entry) -> bool:

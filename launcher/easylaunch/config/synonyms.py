@@ -16,4 +16,13 @@ SYNONYMS = {
     "num_heads": "num_attention_heads",
     "gradient_accumulation_steps": "micro_batch_size",
     "gradient_checkpointing": "remat",
+    "model_name_or_path": "pretrained",
+    "r": "rank",
+    "lora_alpha": "alpha",
+    "lora_dropout": "dropout",
+    "target_modules": "targets",
+    "modules_to_save": "also_train",
+    "truncation_mode": "truncation",
+    "assistant_only_loss": "train_on",
+    "completion_only_loss": "train_on",
 }

@@ -9,13 +9,14 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from easylaunch.data.documents import Ids, Piece, documents
+from easylaunch.data.documents import Ids, Piece
 from easylaunch.data.sources import Source
 from easylaunch.data.tokenizer import Tokenizer
 from easylaunch.errors import DataError
@@ -42,12 +43,22 @@ class Corpus:
     """The place of the largest id, for when that does not fit the model."""
     tokenized: bool
     """Whether any of it was text."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """What the reader counted on the way."""
 
 
 def cached_corpus(
-    sources: Sequence[Source], columns: Sequence[str], tokenizer: Tokenizer, root: Path, key: str, log: Log
+    sources: Sequence[Source],
+    items: Iterable[Piece | Ids],
+    reading: list[Any],
+    tokenizer: Tokenizer,
+    root: Path,
+    key: str,
+    log: Log,
+    counts: Mapping[str, int] | None = None,
 ) -> Corpus:
-    inputs = [_VERSION, [source.digest for source in sources], list(columns), tokenizer.digest]
+    """`items` are read only if the cache lacks them. `reading` is all else that they depend on."""
+    inputs = [_VERSION, [source.digest for source in sources], reading, tokenizer.digest]
     folder = root / "tokens" / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
     if corpus := _open(folder):
         return corpus
@@ -61,7 +72,8 @@ def cached_corpus(
                 for leftover in (scratch, folder):
                     shutil.rmtree(leftover, ignore_errors=True)
                 scratch.mkdir()
-                _write(scratch, sources, columns, tokenizer, key, log)
+                about = _write(scratch, sources, items, tokenizer, key, log)
+                (scratch / "about.json").write_text(json.dumps(about | ({"counts": counts} if counts else {})))
                 scratch.rename(folder)
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
@@ -84,15 +96,15 @@ def _open(folder: Path) -> Corpus | None:
 
 
 def _write(
-    folder: Path, sources: Sequence[Source], columns: Sequence[str], tokenizer: Tokenizer, key: str, log: Log
-) -> None:
+    folder: Path, sources: Sequence[Source], items: Iterable[Piece | Ids], tokenizer: Tokenizer, key: str, log: Log
+) -> dict[str, Any]:
     count, document_count, largest, tokenized = 0, 0, (-1, ""), False
     with (
         open(folder / "tokens.bin", "wb") as tokens,
         open(folder / "starts.bin", "wb") as starts,
         log.task("Tokenizing", sum(source.size for source in sources)) as advance,
     ):
-        for batch in _batches(item for source in sources for item in documents(source, columns)):
+        for batch in _batches(items):
             parts = _encode(batch, tokenizer)
             words = np.concatenate(parts)
             ends = np.cumsum([len(part) for part in parts])
@@ -112,9 +124,11 @@ def _write(
             os.fsync(file.fileno())
     if not count:
         names = ", ".join(source.name for source in sources[:3]) + (", ..." if len(sources) > 3 else "")
-        raise DataError(f"{key}: there is no text in {names or 'an empty list'}. Give a file that has some.")
+        raise DataError(
+            f"{key}: there is no text to train on in {names or 'an empty list'}. Give a file that has some."
+        )
     about = {"tokens": count, "documents": document_count, "largest_id": largest[0], "largest_at": largest[1]}
-    (folder / "about.json").write_text(json.dumps({**about, "tokenized": tokenized}))
+    return about | {"tokenized": tokenized}
 
 
 def _size(item: Piece | Ids) -> int:

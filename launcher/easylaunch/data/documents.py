@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from easylaunch.data.readers import find_column
+from easylaunch.data.recognition import kind_of_row
 from easylaunch.data.sources import Source
 from easylaunch.errors import DataError
 
@@ -57,7 +58,8 @@ def _shown(value: Any) -> str:
 
 def _cell(row: dict[str, Any], name: str, where: str) -> Any:
     if (found := find_column(row, name)) is None:
-        raise DataError(f"{where}: no column {name!r}; the row has {', '.join(row) or 'none'}. Set data.columns.")
+        advice = f"Set data.type to {kind}." if (kind := kind_of_row(row)) else "Set data.columns."
+        raise DataError(f"{where}: no column {name!r}; the row has {', '.join(row) or 'none'}. {advice}")
     return row[found]
 
 

@@ -25,13 +25,13 @@ def shuffled(places: np.ndarray, count: int, seed: int) -> np.ndarray:
     keys = mix(epochs ^ mix(np.array([seed], np.uint64)))
     bits = np.uint64(max(((count - 1).bit_length() + 1) // 2, 2))
     mask = (np.uint64(1) << bits) - np.uint64(1)
-    todo = np.arange(len(rows))
-    while len(todo):
-        left, right = rows[todo] >> bits, rows[todo] & mask
+    pending = np.arange(len(rows))
+    while len(pending):
+        left, right = rows[pending] >> bits, rows[pending] & mask
         for number in range(_ROUNDS):
-            left, right = right, (left + mix(keys[todo] ^ (right * np.uint64(_ROUNDS) + np.uint64(number)))) & mask
-        rows[todo] = (left << bits) | right
-        todo = todo[rows[todo] >= count]
+            left, right = right, (left + mix(keys[pending] ^ (right * np.uint64(_ROUNDS) + np.uint64(number)))) & mask
+        rows[pending] = (left << bits) | right
+        pending = pending[rows[pending] >= count]
     return rows.astype(np.int64)
 
 

@@ -31,16 +31,24 @@ def preview(rows: Rows, count: int, seed: int | None, tokenizer: Tokenizer, colo
 
 
 def _segments(row: dict[str, np.ndarray], tokenizer: Tokenizer, marks: tuple[str, str]) -> list[str]:
-    ids, trained = np.append(row["inputs"][:1], row["targets"]), np.append(False, row["mask"] != 0)
-    segments = row.get("segments", np.cumsum(row.get("positions", np.ones_like(row["inputs"])) == 0))
-    # The last target is no input, so it has no segment. It belongs to the last one if it is trained.
-    segments = np.append(segments, segments[-1]) if trained[-1] else segments
+    segments = row.get("segments")
+    if segments is None:  # Padding may have all its positions at 0.
+        positions = row.get("positions", np.arange(len(row["inputs"])))
+        segments = np.cumsum(np.diff(positions, prepend=1) < 0)
     lines = []
     for number, (_, group) in enumerate(itertools.groupby(range(len(segments)), segments.__getitem__), 1):
-        places = list(group)
+        places, label = list(group), f"segment {number}"
+        ids, trained = (
+            np.append(row["inputs"][places[0]], row["targets"][places]),
+            np.append(False, row["mask"][places] != 0),
+        )
+        # The last target is no input. It belongs to the segment if it is trained.
+        places = list(range(len(places) + trained[-1]))
         if not ids[places].any() and not trained[places].any():
             lines.append(f"  padding: {len(places)} tokens")
             continue
+        if "pairs" in row:
+            label = f"pair {(number + 1) // 2}, {'chosen' if number % 2 else 'rejected'}"
         text = ""
         for is_trained, stretch in itertools.groupby(places, trained.__getitem__):
             # Control characters in the data must not reach the terminal as such.
@@ -50,5 +58,5 @@ def _segments(row: dict[str, np.ndarray], tokenizer: Tokenizer, marks: tuple[str
                 tokenizer.decode(ids[list(stretch)].tolist()),
             )
             text += f"{marks[0]}{piece}{marks[1]}" if is_trained else piece
-        lines.append(f"  segment {number}: {text}")
+        lines.append(f"  {label}: {text}")
     return lines

@@ -203,5 +203,14 @@ def arrow_rows(batches: Iterable[Any], name: str, columns: Sequence[str]) -> Ite
     numbers = itertools.count(1)
     for batch in batches:
         wanted = batch.select(list(dict.fromkeys(_present(batch.schema.names, columns))))
+        nested = [column.name for column in wanted.schema if "struct<" in str(column.type)]
         for start in range(0, len(wanted), 256):
-            yield from ((f"{name}, row {next(numbers)}", row) for row in wanted.slice(start, 256).to_pylist())
+            for row in wanted.slice(start, 256).to_pylist():
+                yield f"{name}, row {next(numbers)}", row | {column: _own_keys(row[column]) for column in nested}
+
+
+def _own_keys(value: Any) -> Any:
+    """Arrow gives each object of a column the keys of all the others too, as nulls."""
+    if isinstance(value, dict):
+        return {key: _own_keys(item) for key, item in value.items() if item is not None or key == "content"}
+    return list(map(_own_keys, value)) if isinstance(value, list) else value

@@ -9,6 +9,7 @@ import numpy as np
 from easylaunch.data.cache import FIRST, ID, UNTRAINED
 from easylaunch.data.documents import IGNORED_LABEL
 from easylaunch.data.order import mix
+from easylaunch.data.packing import ExampleRows
 from easylaunch.errors import DataError
 
 Batch = dict[str, Any]
@@ -158,4 +159,4 @@ def _shapes(row: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     return {name: np.shape(value) for name, value in row.items()}
 
 
-_OWN = (TokenRows, RandomRows, SequenceRows)
+_OWN = (TokenRows, RandomRows, SequenceRows, ExampleRows)

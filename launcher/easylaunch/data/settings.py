@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from easylaunch.config.fields import Bounds, Convert, Execution, OneOf, Role, Settings
 from easylaunch.config.units import Count, PathText, absolute, could_be_hub_id
+from easylaunch.data.conversations import CHAT_COLUMNS, PAIR_COLUMNS
 from easylaunch.data.locations import is_hub_dataset
 
 if TYPE_CHECKING:
@@ -33,6 +34,11 @@ def _tokenizer(text: str) -> str:
     return text if text == "bytes" or (could_be_hub_id(text) and not text.endswith(".json")) else absolute(text)
 
 
+def _template(text: str) -> str:
+    is_name = text in ("chatml", "plain", "raw") or "{{" in text or "{%" in text
+    return text if is_name or ("/" in text and could_be_hub_id(text) and not text.endswith("jinja")) else absolute(text)
+
+
 Location = Annotated[str, Convert("path", _location)]
 Locations = Location | tuple[Location, ...] | Dataset | None
 TokenizerName = Annotated[str, Convert("name or folder", _tokenizer), Role.LOCATION]
@@ -41,8 +47,8 @@ _HELD_OUT = OneOf("held out")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Text(Settings):
-    """Documents of text, or of token ids."""
+class Files(Settings):
+    """The keys that all data from files shares."""
 
     path: Annotated[Locations, Role.LOCATION] = None
     """Files, globs, folders, URLs or a hub id; in Python, also a `datasets` object."""
@@ -52,8 +58,6 @@ class Text(Settings):
     """The split of a hub data set."""
     revision: str | None = None
     """The branch or commit of a hub data set."""
-    columns: str | tuple[str, ...] | dict[str, str] | None = None
-    """The column to read; several are joined by blank lines. By default input_ids if a row has it, else text."""
     eval_path: Execution[Annotated[Locations, _HELD_OUT]] = None
     """Evaluation data, in any form that path takes."""
     eval_split: Execution[Annotated[str | None, _HELD_OUT]] = None
@@ -61,9 +65,9 @@ class Text(Settings):
     eval_fraction: Annotated[Fraction | None, _HELD_OUT] = None
     """Hold out this last share of the rows for evaluation; of plain text, of the tokens."""
     tokenizer: TokenizerName = "bytes"
-    """bytes, a hub id or a folder."""
+    """bytes, a hub id or a folder. By default, that of model.pretrained."""
     seq_len: Count = 512
-    """Tokens in a row. Longer documents are split."""
+    """The most tokens that the model sees at once. Longer text is split, and longer conversations are truncated."""
     packing: bool = True
     """Fill each row with several documents, none of which sees another."""
     cache_dir: Execution[PathText | None] = None
@@ -73,33 +77,117 @@ class Text(Settings):
     def evaluates(self) -> bool:
         return self.eval_path is not None or bool(self.eval_split or self.eval_fraction)
 
+    def problems(self) -> Iterator[str]:
+        if self.eval_split == self.split:
+            yield f"eval_split {self.split!r} is also the training split. Use another, or eval_fraction."
+
+    def check(self, training: bool) -> None:
+        """Finds missing files before anything slow starts."""
+        from easylaunch.data.files import check_paths
+
+        check_paths(self, training)
+
+    def identify(self, context: "Context") -> dict[str, str]:
+        """Hashes of the training data's content, by key. A run goes on only with the same ones."""
+        from easylaunch.data.files import identify
+
+        return identify(self, context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text(Files):
+    """Documents of text, or of token ids."""
+
+    columns: str | tuple[str, ...] | dict[str, str] | None = None
+    """The column to read; several are joined by blank lines. By default input_ids if a row has it, else text."""
+
     @property
     def column_names(self) -> tuple[str, ...]:
         named = self.columns or ()
         return (named,) if isinstance(named, str) else tuple(named.values() if isinstance(named, dict) else named)
 
     def problems(self) -> Iterator[str]:
+        yield from super().problems()
         if isinstance(self.columns, dict) and list(self.columns) not in ([], ["text"], ["input_ids"]):
             yield f'columns has {", ".join(self.columns)}. Give one name, as in {{ text = "body" }}.'
-        if self.eval_split == self.split:
-            yield f"eval_split {self.split!r} is also the training split. Use another, or eval_fraction."
-
-    def check(self, training: bool) -> None:
-        """Finds missing files before anything slow starts."""
-        from easylaunch.data.text import check_paths
-
-        check_paths(self, training)
-
-    def identify(self, context: "Context") -> dict[str, str]:
-        """Hashes of the training data's content, by key. A run goes on only with the same ones."""
-        from easylaunch.data.text import identify
-
-        return identify(self, context)
 
     def create(self, context: "Context") -> "Data":
         from easylaunch.data.text import text_data
 
         return text_data(self, context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Examples(Files):
+    """The keys that conversations and preference pairs share."""
+
+    sparse: ClassVar = True
+    """Many of its tokens are not trained."""
+    known_columns: ClassVar[dict[str, tuple[str, ...]]]
+    in_order: ClassVar[dict[int, tuple[str, ...]]]
+    """What a list of so many names means."""
+
+    columns: dict[str, str] | tuple[str, ...] | None = None
+    """Your names for the parts of a row, as in prompt=question. The usual ones are recognized."""
+    chat_template: Annotated[Annotated[str, Convert("template", _template)] | None, Role.LOCATION] = None
+    """Jinja, as a file or text; a hub id or folder to take it from; chatml, plain or raw. Else the tokenizer's."""
+    truncation: Literal["keep_start", "keep_end"] = "keep_start"
+    """Which end of an example past seq_len stays. One with no trained token left is dropped."""
+    max_prompt_length: Count | None = None
+    """Keep only this many of the last tokens before the first trained one."""
+    max_completion_length: Count | None = None
+    """Keep only this many tokens from there on."""
+
+    def _named(self) -> dict[str, str]:
+        if isinstance(self.columns, tuple):
+            return dict(zip(self.in_order.get(len(self.columns), ()), self.columns, strict=False))
+        usual = {name: part for part, names in self.known_columns.items() for name in names}
+        return {usual.get(part, part): name for part, name in (self.columns or {}).items()}
+
+    def parts_of_row(self) -> dict[str, tuple[str, ...]]:
+        """The names that each part is looked for under. A column that is named for one part serves no other."""
+        named = self._named()
+        taken = {name.casefold() for name in named.values()}
+        parts = {part: tuple(one for one in names if one not in taken) for part, names in self.known_columns.items()}
+        parts |= {"messages": ()} if "completion" in named and "messages" in parts else {}
+        return parts | {part: (name,) for part, name in named.items()}
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.columns and (not self._named() or self._named().keys() - self.known_columns.keys()):
+            yield f"columns must give names to some of {', '.join(self.known_columns)}, as in prompt=question."
+
+    def identify(self, context: "Context") -> dict[str, str]:
+        from easylaunch.data.examples import identify
+
+        return identify(self, context)
+
+    def create(self, context: "Context") -> "Data":
+        from easylaunch.data.examples import example_data
+
+        return example_data(self, context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat(Examples):
+    """Conversations: OpenAI's messages, ShareGPT, Alpaca, or a prompt and a completion."""
+
+    known_columns = CHAT_COLUMNS
+    in_order: ClassVar = {1: ("messages",), 2: ("prompt", "completion")}
+
+    train_on: Literal["assistant", "all"] = "assistant"
+    """assistant: the text of each assistant turn, and its end of turn."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preference(Examples):
+    """Pairs of a chosen and a rejected answer to one prompt."""
+
+    known_columns = PAIR_COLUMNS
+    in_order: ClassVar = {2: ("chosen", "rejected"), 3: ("prompt", "chosen", "rejected")}
+
+    packing: bool = False
+    """Fill each row with several whole pairs. That is faster, and a batch then has more pairs than rows."""
 
 
 @dataclass(frozen=True, kw_only=True)

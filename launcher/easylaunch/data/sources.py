@@ -5,13 +5,13 @@ import hashlib
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from easylaunch.caches import file_digest
 from easylaunch.config.units import is_url, shown_path
 from easylaunch.data import readers
 from easylaunch.data.locations import expand, format_of, is_hub_dataset
@@ -19,7 +19,6 @@ from easylaunch.decoding import text_chunks
 from easylaunch.errors import DataError
 
 PYDOC = "pydoc://topics"
-_REMEMBER_ABOVE = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def _file(path: str, name: str, cache: Path) -> Source:
     if not os.path.isfile(path):
         raise DataError(f"{name} is not a regular file, and data is read more than once. Save it to a file.")
     try:
-        form, digest = format_of(name) or "text", _digest(path, cache)
+        form, digest = format_of(name) or "text", file_digest(path, cache)
     except OSError as error:
         raise DataError(f"{name} cannot be read: {error.strerror}.") from None
 
@@ -64,24 +63,6 @@ def _file(path: str, name: str, cache: Path) -> Source:
 
     read: dict[str, Any] = {"text": text} if form == "text" else {"rows": partial(readers.rows, path, name, form)}
     return Source(name, f"{form}:{digest}", os.path.getsize(path), **read)
-
-
-def _digest(path: str, cache: Path) -> str:
-    """A large file's hash is remembered for as long as the file system shows no change to it."""
-    status = os.stat(path)
-    state = os.fsencode(path) + repr((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
-    note = cache / "digests" / hashlib.sha256(state).hexdigest()
-    with contextlib.suppress(OSError):
-        if len(known := note.read_text()) == 64:
-            return known
-    with open(path, "rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    # A file that has only just changed could change again within the same tick of a coarse clock.
-    if status.st_size > _REMEMBER_ABOVE and time.time() - status.st_ctime > 2:
-        with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(digest)
-    return digest
 
 
 def _pydoc() -> Source:

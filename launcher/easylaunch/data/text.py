@@ -1,21 +1,17 @@
 """Builds the rows of text data from its settings."""
 
-import hashlib
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from easylaunch.caches import cache_root
-from easylaunch.config.units import is_url
 from easylaunch.context import Context
 from easylaunch.data.cache import UNTRAINED, Corpus, cached_corpus
 from easylaunch.data.documents import Piece, documents
-from easylaunch.data.locations import expand, is_hub_dataset
+from easylaunch.data.files import cache_of, check_paths, evaluation_sources, sources_of
 from easylaunch.data.rows import Data, TokenRows, held_out
 from easylaunch.data.settings import Text
-from easylaunch.data.sources import Source, find_sources
+from easylaunch.data.sources import Source
 from easylaunch.errors import ConfigError, DataError
 from easylaunch.reporting.log import Log
 
@@ -46,44 +42,12 @@ class Part(NamedTuple):
             yield int(np.count_nonzero(words < UNTRAINED))
 
 
-def _paths(settings: Text, training: bool) -> dict[str, Any]:
-    wanted = {"data.path": settings.path} if training or settings.eval_path is None else {}
-    return wanted | ({} if settings.eval_path is None else {"data.eval_path": settings.eval_path})
-
-
-def check_paths(settings: Text, training: bool) -> None:
-    if not training and not settings.evaluates:
-        raise ConfigError("There is nothing to evaluate. Set data.eval_path.")
-    for key, value in _paths(settings, training).items():
-        if value is None:
-            raise ConfigError("There is no data. Set data.path, or try `easylaunch train --config quickstart`.")
-        paths = (value,) if isinstance(value, str) else value if isinstance(value, tuple) else ()
-        for path in (path for path in paths if not is_url(path) and not is_hub_dataset(path)):
-            expand(path, key)
-        has_splits = all(map(is_hub_dataset, paths)) if paths else isinstance(value, dict)
-        if settings.eval_split and not has_splits:
-            raise ConfigError("data.eval_split needs a data set with splits. Use data.eval_path or data.eval_fraction.")
-
-
-def _root(settings: Text) -> Path:
-    return Path(settings.cache_dir) if settings.cache_dir else cache_root()
-
-
-def _sources(settings: Text, key: str, split: str | None = None) -> list[Source]:
-    path, hub = getattr(settings, key.removeprefix("data.")), {"subset": settings.subset, "revision": settings.revision}
-    hub = hub if key == "data.path" or path == settings.path else {}
-    return find_sources(path, key, _root(settings), split=split or settings.split, **hub)
-
-
-def identify(settings: Text, context: Context) -> dict[str, str]:
-    digests = " ".join(source.digest for source in _sources(settings, "data.path"))
-    return {"data.path": hashlib.sha256(digests.encode()).hexdigest(), "data.tokenizer": context.tokenizer.digest}
-
-
 def _whole(settings: Text, context: Context, sources: list[Source], key: str) -> Part:
     tokenizer, vocab_size = context.tokenizer, context.vocab_size
-    corpus = cached_corpus(sources, settings.column_names, tokenizer, _root(settings), key, context.log)
-    if corpus.tokenized and vocab_size < tokenizer.size:
+    items = (item for source in sources for item in documents(source, settings.column_names))
+    corpus = cached_corpus(sources, items, list(settings.column_names), tokenizer, cache_of(settings), key, context.log)
+    # Some pretrained models have no rows for a few ids that their tokenizers have.
+    if corpus.tokenized and vocab_size < tokenizer.size and not getattr(context.config.model, "pretrained", None):
         raise ConfigError(
             f"model.vocab_size {vocab_size} is smaller than the tokenizer's {tokenizer.size} ids. "
             'Raise it, or set it to "none".'
@@ -91,7 +55,7 @@ def _whole(settings: Text, context: Context, sources: list[Source], key: str) ->
     if corpus.largest_id >= vocab_size:
         raise DataError(
             f"{corpus.largest_at}: token id {corpus.largest_id} is past the vocabulary of {vocab_size}. "
-            "Raise model.vocab_size, or set data.tokenizer to the one that made the ids."
+            "Raise model.vocab_size or model.new_tokens, or set data.tokenizer to the one that made the ids."
         )
     return Part(corpus, 0, len(corpus.tokens))
 
@@ -101,7 +65,7 @@ def parts(settings: Text, context: Context) -> dict[str, Part]:
     check_paths(settings, context.training)
     found = {}
     if context.training or settings.eval_fraction:
-        sources = _sources(settings, "data.path")
+        sources = sources_of(settings, "data.path")
         corpus, _, end = found["train"] = _whole(settings, context, sources, "data.path")
         count = len(corpus.starts) - 1
         if settings.eval_fraction and (count == 1 or all(source.text for source in sources)):
@@ -111,9 +75,8 @@ def parts(settings: Text, context: Context) -> dict[str, Part]:
         elif settings.eval_fraction:
             cut = int(corpus.starts[count - held_out(count, settings.eval_fraction, "rows")])
             found = {"train": Part(corpus, 0, cut), "eval": Part(corpus, cut, end)}
-    if settings.eval_path is not None or settings.eval_split:
-        key = "data.path" if settings.eval_split else "data.eval_path"
-        found["eval"] = _whole(settings, context, _sources(settings, key, settings.eval_split), key)
+    if held := evaluation_sources(settings):
+        found["eval"] = _whole(settings, context, *held)
     for name, part in found.items():
         if not any(part.target_counts()):
             raise DataError(f"The {name} data has no token to predict. It needs a document of two or more tokens.")
@@ -130,7 +93,7 @@ def text_data(settings: Text, context: Context) -> Data:
 def training_texts(settings: Text, log: Log) -> Iterator[str]:
     """The text of data.path, in pieces. Missing files show at once, and not when the first piece is asked for."""
     check_paths(settings, training=True)
-    sources = _sources(settings, "data.path")
+    sources = sources_of(settings, "data.path")
 
     def texts() -> Iterator[str]:
         with log.task("Reading", sum(source.size for source in sources)) as advance:

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +14,8 @@ import numpy as np
 from easylaunch.data.settings import BYTES_SIZE
 from easylaunch.errors import DataError
 
+_TEMPLATE = "chat_template.jinja"
+
 
 class Tokenizer(Protocol):
     size: int
@@ -20,6 +23,12 @@ class Tokenizer(Protocol):
     """What a document starts with, if anything."""
     eos_id: int | None
     digest: str
+    chat_template: Any
+    """Jinja text, several of those by name, or None. It is saved with the tokenizer."""
+
+    @property
+    def for_transformers(self) -> Any:
+        """The same tokenizer as that library's class."""
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Adds no special tokens, and reads none: a text that spells one out stays text."""
@@ -38,6 +47,32 @@ class Bytes:
     digest = "bytes"
     _SPECIAL = (b"<pad>", b"<bos>", b"<eos>")
 
+    def __init__(self, chat_template: str | None = None) -> None:
+        self.chat_template: Any = chat_template
+
+    @cached_property
+    def _converted(self) -> Any:
+        import tokenizers
+        from tokenizers import decoders, models, pre_tokenizers, processors
+
+        # A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on.
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        others = iter(letter for letter in alphabet if ord(letter) >= 256)
+        letters = [chr(byte) if chr(byte) in alphabet else next(others) for byte in range(256)]
+        special = [self.decode([one]) for one in range(256, self.size)]
+        backend = tokenizers.Tokenizer(models.BPE({token: one for one, token in enumerate(letters + special)}, []))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.decoder = decoders.ByteLevel()
+        backend.add_special_tokens(special[:3])
+        backend.post_processor = processors.TemplateProcessing("<bos> $A", "<bos> $A <bos> $B", [("<bos>", 257)])
+        names = dict(zip(("pad_token", "bos_token", "eos_token"), special, strict=False))
+        return _transformers().PreTrainedTokenizerFast(tokenizer_object=backend, **names)
+
+    @property
+    def for_transformers(self) -> Any:
+        self._converted.chat_template = self.chat_template
+        return self._converted
+
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
@@ -47,14 +82,17 @@ class Bytes:
         return b"".join(parts).decode(errors="replace")
 
     def save(self, folder: Path) -> None:
-        """There is nothing to save."""
+        if self.chat_template:
+            folder.mkdir(exist_ok=True)
+            template = self.chat_template if isinstance(self.chat_template, str) else self.chat_template["default"]
+            (folder / _TEMPLATE).write_bytes(template.encode())
 
 
 class HuggingFace:
     def __init__(self, loaded: Any) -> None:
         import tokenizers
 
-        self._loaded = loaded
+        self._loaded, self.chat_template = loaded, loaded.chat_template
         self._backend = tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -67,6 +105,11 @@ class HuggingFace:
         encoding = [parts[name] for name in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
         self.digest = hashlib.sha256(json.dumps([encoding, self.bos_id, self.eos_id]).encode()).hexdigest()
 
+    @property
+    def for_transformers(self) -> Any:
+        self._loaded.chat_template = self.chat_template
+        return self._loaded
+
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
@@ -75,14 +118,10 @@ class HuggingFace:
         return str(self._backend.decode(list(map(int, ids)), skip_special_tokens=False))
 
     def save(self, folder: Path) -> None:
-        self._loaded.save_pretrained(folder)
+        self.for_transformers.save_pretrained(folder)
 
 
-def load_tokenizer(name: str) -> Tokenizer:
-    if name == "bytes":
-        return Bytes()
-    if os.path.isabs(name) and not os.path.isdir(name):
-        raise DataError(f"data.tokenizer: there is no folder {name}. Give bytes, a hub id or a tokenizer's folder.")
+def _transformers() -> Any:
     # Its import warns that torch is absent, which is how easylaunch is meant to be installed.
     logger, quiet = logging.getLogger("transformers"), logging.Filter("nothing")
     logger.addFilter(quiet)
@@ -90,13 +129,24 @@ def load_tokenizer(name: str) -> Tokenizer:
         import transformers
     finally:
         logger.removeFilter(quiet)
+    return transformers
+
+
+def load_tokenizer(name: str, revision: str | None = None, key: str = "data.tokenizer") -> Tokenizer:
+    if name == "bytes":
+        return Bytes()
+    if os.path.isabs(name) and not os.path.isdir(name):
+        raise DataError(f"{key}: there is no folder {name}. Give bytes, a hub id or a tokenizer's folder.")
+    if os.path.isabs(name) and os.listdir(name) == [_TEMPLATE]:
+        return Bytes(Path(name, _TEMPLATE).read_bytes().decode())
     try:
-        tokenizer = HuggingFace(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+        loaded = _transformers().AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        tokenizer = HuggingFace(loaded)
         # With no vocabulary file, transformers builds a tokenizer of special tokens alone.
         if not len(tokenizer.encode(["a"])[0]):
             raise ValueError("it has no vocabulary")
     except Exception as error:
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         advice = "Give bytes, a hub id, or a folder that holds tokenizer.json."
-        raise DataError(f"data.tokenizer: {name} does not load ({reason}). {advice}") from error
+        raise DataError(f"{key}: {name} does not load ({reason}). {advice}") from error
     return tokenizer

@@ -1,10 +1,11 @@
 """Layers that architectures share. Weights have Hugging Face's names and orientation."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -27,36 +28,98 @@ def _normal(shape: tuple[int, ...], std: float, dtype: Any, rngs: nnx.Rngs) -> n
     return nnx.Param((std * jax.random.normal(rngs.params(), shape)).astype(dtype))
 
 
-class Linear(nnx.Module):
+def _times(x: Array, weight: Array) -> Array:
+    # As one matrix of tokens: with two axes to sum over, the weight's gradient would cost a transposed copy.
+    # Two axes that are both sharded cannot be joined.
+    tokens = x if usable(TOKENS) else x.reshape(-1, x.shape[-1])
+    return project(tokens, weight.astype(x.dtype)).reshape(*x.shape[:-1], -1)
+
+
+class Adaptation(NamedTuple):
+    """How a layer's `lora_A` and `lora_B` count."""
+
+    scale: float
+    dropout: float
+    stream: int
+    """Sets its dropout apart from that of the layers beside it."""
+
+
+class Adaptable(nnx.Module):
+    """A layer that LoRA can add weights to: `lora_A` [rank, inputs] and `lora_B` [outputs, rank], or `token_rows`."""
+
+    adaptation: Adaptation | None = None
+    lora_A: nnx.Param
+    lora_B: nnx.Param
+    token_ids: tuple[int, ...] = ()
+    token_rows: nnx.Param
+    """What is added to the rows of `token_ids`."""
+
+    def low_rank(self, x: Array, keys: Array | None) -> Array:
+        """What `lora_B` multiplies."""
+        assert self.adaptation is not None
+        scale, rate, stream = self.adaptation
+        return scale * _times(dropout(x, rate, fold(keys, stream)) if rate else x, self.lora_A[...])
+
+    def with_token_rows(self, matrix: Array) -> Array:
+        if not self.token_ids:
+            return matrix
+        return matrix.astype(jnp.float32).at[np.array(self.token_ids)].add(self.token_rows[...])
+
+
+class Linear(Adaptable):
     """The one linear layer: every projection is this class, so replacing it reaches them all."""
 
-    def __init__(self, inputs: int, outputs: int, *, std: float, dtype: Any, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, *, std: float, dtype: Any, rngs: nnx.Rngs, bias: bool = False
+    ) -> None:
         self.weight = _normal((outputs, inputs), std, dtype, rngs)
+        self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
-    def __call__(self, x: Array) -> Array:
-        # As one matrix of tokens: with two axes to sum over, the weight's gradient would cost a transposed copy.
-        # Two axes that are both sharded cannot be joined.
-        tokens = x if usable(TOKENS) else x.reshape(-1, x.shape[-1])
-        return project(tokens, self.weight[...].astype(x.dtype)).reshape(*x.shape[:-1], -1)
+    def __call__(self, x: Array, keys: Array | None = None) -> Array:
+        """`keys` switch an adapter's dropout on."""
+        out = _times(x, self.weight[...])
+        if self.adaptation:
+            out += _times(self.low_rank(x, keys), self.lora_B[...])
+        return out if self.bias is None else out + self.bias[...].astype(out.dtype)
 
 
-class Embedding(nnx.Module):
-    def __init__(self, rows: int, size: int, *, std: float, dtype: Any, rngs: nnx.Rngs) -> None:
-        self.weight = _normal((rows, size), std, dtype, rngs)
+class TiedHead(Adaptable):
+    """An output layer whose matrix is the embedding's. It has no weight, unless it is adapted."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        self.shape = outputs, inputs
+
+
+class Embedding(Adaptable):
+    def __init__(self, rows: int, size: int, *, std: float, dtype: Any, rngs: nnx.Rngs, scale: float = 1.0) -> None:
+        self.weight, self.scale = _normal((rows, size), std, dtype, rngs), scale
 
     def __call__(self, ids: Array) -> Array:
-        return constrain(constrain(self.weight[...], FEATURES, None)[ids], ROWS, TOKENS, None)
+        rows = constrain(constrain(self.with_token_rows(self.weight[...]), FEATURES, None)[ids], ROWS, TOKENS, None)
+        return rows if self.scale == 1 else rows.astype(jnp.float32) * self.scale
 
 
 class RMSNorm(nnx.Module):
+    """With an `offset`, that is added to the weight."""
+
+    def __init__(self, size: int, *, eps: float, dtype: Any, offset: float = 0.0) -> None:
+        self.weight = nnx.Param(jnp.full(size, 1 - offset, dtype))
+        self.eps, self.offset = eps, offset
+
+    def __call__(self, x: Array) -> Array:
+        wide, weight = x.astype(jnp.float32), self.weight[...].astype(jnp.float32)
+        scale = jax.lax.rsqrt(jnp.mean(jnp.square(wide), -1, keepdims=True) + self.eps)
+        return (wide * scale * (weight + self.offset if self.offset else weight)).astype(x.dtype)
+
+
+class LayerNorm(RMSNorm):
     def __init__(self, size: int, *, eps: float, dtype: Any) -> None:
-        self.weight = nnx.Param(jnp.ones(size, dtype))
-        self.eps = eps
+        super().__init__(size, eps=eps, dtype=dtype)
+        self.bias = nnx.Param(jnp.zeros(size, dtype))
 
     def __call__(self, x: Array) -> Array:
         wide = x.astype(jnp.float32)
-        scale = jax.lax.rsqrt(jnp.mean(jnp.square(wide), -1, keepdims=True) + self.eps)
-        return (wide * scale * self.weight[...]).astype(x.dtype)
+        return (super().__call__(wide - wide.mean(-1, keepdims=True)) + self.bias[...]).astype(x.dtype)
 
 
 def fold(keys: Array | None, number: Array | int) -> Array | None:

@@ -1,30 +1,60 @@
 """Rotary position embeddings, with Hugging Face's pairing: feature i turns with feature i + size/2."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from easylaunch.models.settings import RopeScaling
 
 Rotation = tuple[Array, Array]
 
 
-def frequencies(size: int, theta: float, scaling: RopeScaling | None) -> np.ndarray:
+def frequencies(size: int, theta: float, scaling: RopeScaling | None, long: bool = False) -> np.ndarray:
+    """`long`: for a document past the original length, which only longrope treats differently."""
     base = theta ** (-np.arange(0, size, 2) / size)
     if scaling is None:
         return base
-    turns = scaling.original_max_position_embeddings * base / (2 * np.pi)
-    kept = np.clip((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor), 0, 1)
+    if scaling.rope_type == "longrope":
+        return base / np.array(scaling.long_factor if long else scaling.short_factor)
+    kept = np.zeros_like(base)
+    if scaling.rope_type == "llama3":
+        turns = scaling.original_max_position_embeddings * base / (2 * np.pi)
+        kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+    elif scaling.rope_type == "yarn":
+        # The pairs that turn beta_fast and beta_slow times over the original length.
+        first, last = (
+            size / 2 * math.log(scaling.original_max_position_embeddings / (2 * math.pi * turns), theta)
+            for turns in (scaling.beta_fast, scaling.beta_slow)
+        )
+        first, last = (math.floor(first), math.ceil(last)) if scaling.truncate else (first, last)
+        first, last = max(first, 0), min(last, size - 1)
+        kept = 1 - (np.arange(len(base)) - first) / (last - first or 1e-3)
+    kept = np.clip(kept, 0, 1)
     return base * (kept + (1 - kept) / scaling.factor)
 
 
-def rotation(positions: Array, frequencies: np.ndarray) -> Rotation:
+def rotation(positions: Array, size: int, theta: float, scaling: RopeScaling | None) -> Rotation:
     """Cosines and sines, [batch, length, 1, size/2]."""
-    angles = positions[:, :, None, None].astype(jnp.float32) * frequencies.astype(np.float32)
-    return jnp.cos(angles), jnp.sin(angles)
+    rates = jnp.asarray(frequencies(size, theta, scaling), jnp.float32)
+    if scaling is not None and scaling.rope_type == "longrope":
+        is_long = _last_positions(positions) >= scaling.original_max_position_embeddings
+        long_rates = frequencies(size, theta, scaling, long=True).astype(np.float32)
+        rates = jnp.where(is_long[:, :, None, None], long_rates, rates)
+    angles, magnitude = positions[:, :, None, None].astype(jnp.float32) * rates, scaling.magnitude if scaling else 1.0
+    return magnitude * jnp.cos(angles), magnitude * jnp.sin(angles)
+
+
+def _last_positions(positions: Array) -> Array:
+    """For each token, the last position of its document. What a document is packed with must not count."""
+    index = jnp.arange(positions.shape[1])
+    goes_on = jnp.roll(positions, -1, 1) == positions + 1
+    return positions + lax.cummin(jnp.where(goes_on, index[-1], index), 1, reverse=True) - index
 
 
 def rotate(x: Array, rotation: Rotation) -> Array:
+    """Features past those that the rotation covers stay as they are."""
     cos, sin = rotation
-    first, second = jnp.split(x.astype(jnp.float32), 2, -1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+    first, second, rest = jnp.split(x.astype(jnp.float32), [cos.shape[-1], 2 * cos.shape[-1]], -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).astype(x.dtype)

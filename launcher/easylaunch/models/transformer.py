@@ -1,6 +1,6 @@
 """The one decoder. Model families differ only by its settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,7 +11,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from easylaunch.models import rope
-from easylaunch.models.layers import Embedding, Linear, RMSNorm, Stacked, dropout, fold, stack
+from easylaunch.models.layers import Embedding, LayerNorm, Linear, RMSNorm, Stacked, TiedHead, dropout, fold, stack
 from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain
 from easylaunch_kernels.scores import SAVED, Scoring
 from easylaunch_kernels.vanilla import masked_attention
@@ -24,6 +24,12 @@ _REMAT_POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
     # The narrow tensors stay. The MLP's wide ones, which are most of a layer's memory, are recomputed.
     "selective": jax.checkpoint_policies.save_only_these_names("q", "k", "v", SAVED, "o"),
+}
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
 }
 
 
@@ -39,89 +45,128 @@ class Tokens(NamedTuple):
 
     positions: Array
     segments: Array | None
-    rotation: rope.Rotation
+    rotation: rope.Rotation | None
 
 
-def _linear(shape: Shape, rngs: nnx.Rngs, inputs: int, outputs: int, *, residual: bool = False) -> Linear:
+def _linear(shape: Shape, rngs: nnx.Rngs, inputs: int, outputs: int, bias: bool, residual: bool = False) -> Linear:
     std = shape.initializer_range / ((2 * shape.num_hidden_layers) ** 0.5 if residual else 1)
-    return Linear(inputs, outputs, std=std, dtype=shape.param_dtype, rngs=rngs)
+    return Linear(inputs, outputs, std=std, dtype=shape.param_dtype, rngs=rngs, bias=bias)
 
 
 def _norm(shape: Shape, size: int) -> RMSNorm:
-    return RMSNorm(size, eps=shape.rms_norm_eps, dtype=shape.param_dtype)
+    if shape.norm_type == "layer":
+        return LayerNorm(size, eps=shape.rms_norm_eps, dtype=shape.param_dtype)
+    return RMSNorm(size, eps=shape.rms_norm_eps, dtype=shape.param_dtype, offset=float(shape.norm_type == "rms_offset"))
 
 
 class Attention(nnx.Module):
     def __init__(self, shape: Shape, attend: Attend, rngs: nnx.Rngs) -> None:
         q_size, kv_size = shape.num_attention_heads * shape.head_dim, shape.num_key_value_heads * shape.head_dim
-        self.q_proj = _linear(shape, rngs, shape.hidden_size, q_size)
-        self.k_proj = _linear(shape, rngs, shape.hidden_size, kv_size)
-        self.v_proj = _linear(shape, rngs, shape.hidden_size, kv_size)
-        self.o_proj = _linear(shape, rngs, q_size, shape.hidden_size, residual=True)
+        self.q_proj = _linear(shape, rngs, shape.hidden_size, q_size, bool(shape.attention_bias))
+        self.k_proj = _linear(shape, rngs, shape.hidden_size, kv_size, bool(shape.attention_bias))
+        self.v_proj = _linear(shape, rngs, shape.hidden_size, kv_size, bool(shape.attention_bias))
+        self.o_proj = _linear(shape, rngs, q_size, shape.hidden_size, shape.attention_bias is True, residual=True)
         self.q_norm = _norm(shape, shape.head_dim) if shape.qk_norm else None
         self.k_norm = _norm(shape, shape.head_dim) if shape.qk_norm else None
         self.head_dim, self.soft_cap, self.attend = shape.head_dim, shape.attn_logit_softcapping, attend
+        self.scale = (shape.query_pre_attn_scalar or shape.head_dim) ** -0.5
 
-    def __call__(self, x: Array, tokens: Tokens, window: int | None, cache: Cache | None) -> tuple[Array, Cache | None]:
+    def __call__(
+        self, x: Array, tokens: Tokens, keys: Array | None, window: int | None, cache: Cache | None
+    ) -> tuple[Array, Cache | None]:
         q, k, v = (
-            checkpoint_name(project(x), name).reshape(*x.shape[:2], -1, self.head_dim)
+            checkpoint_name(project(x, keys), name).reshape(*x.shape[:2], -1, self.head_dim)
             for name, project in (("q", self.q_proj), ("k", self.k_proj), ("v", self.v_proj))
         )
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = rope.rotate(q, tokens.rotation), rope.rotate(k, tokens.rotation)
+        if tokens.rotation is not None:
+            q, k = rope.rotate(q, tokens.rotation), rope.rotate(k, tokens.rotation)
         if cache is None:
-            out = self.attend(q, k, v, tokens.segments, window=window)
+            out = self.attend(q, k, v, tokens.segments, window=window, scale=self.scale)
         else:
             slots = jnp.arange(len(x))[:, None], tokens.positions
             cache = Cache(cache.k.at[slots].set(k), cache.v.at[slots].set(v))
-            scoring = Scoring(self.head_dim**-0.5, window=window, soft_cap=self.soft_cap)
+            scoring = Scoring(self.scale, window=window, soft_cap=self.soft_cap)
             distance = tokens.positions[:, :, None] - jnp.arange(cache.k.shape[1])
             out = masked_attention(q, cache.k, cache.v, scoring.reaches(distance, distance), scoring)
-        return checkpoint_name(self.o_proj(out.reshape(*x.shape[:2], -1)), "o"), cache
+        return checkpoint_name(self.o_proj(out.reshape(*x.shape[:2], -1), keys), "o"), cache
 
 
 class MLP(nnx.Module):
     def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
-        self.gate_proj = _linear(shape, rngs, shape.hidden_size, shape.intermediate_size)
-        self.up_proj = _linear(shape, rngs, shape.hidden_size, shape.intermediate_size)
-        self.down_proj = _linear(shape, rngs, shape.intermediate_size, shape.hidden_size, residual=True)
+        narrow, wide, bias = shape.hidden_size, shape.intermediate_size, shape.mlp_bias
+        self.gate_proj = _linear(shape, rngs, narrow, wide, bias) if shape.gated_mlp else None
+        self.up_proj = _linear(shape, rngs, narrow, wide, bias)
+        self.down_proj = _linear(shape, rngs, wide, narrow, bias, residual=True)
+        self.activation = shape.hidden_act
 
-    def __call__(self, x: Array) -> Array:
-        return self.down_proj(constrain(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x), ROWS, TOKENS, FEATURES))
+    def __call__(self, x: Array, keys: Array | None) -> Array:
+        activate = _ACTIVATIONS[self.activation]
+        if self.gate_proj is None:
+            wide = activate(self.up_proj(x, keys))
+        else:
+            wide = activate(self.gate_proj(x, keys)) * self.up_proj(x, keys)
+        return self.down_proj(constrain(wide, ROWS, TOKENS, FEATURES), keys)
 
 
 class Block(Stacked):
     def __init__(self, shape: Shape, attend: Attend, rngs: nnx.Rngs) -> None:
         self.input_layernorm = _norm(shape, shape.hidden_size)
         self.self_attn = Attention(shape, attend, rngs)
+        # In a sandwich, this norms the attention's output. Otherwise, the MLP's input.
         self.post_attention_layernorm = _norm(shape, shape.hidden_size)
         self.mlp = MLP(shape, rngs)
-        self.dropout = shape.dropout
+        if shape.sandwich_norm:
+            self.pre_feedforward_layernorm = _norm(shape, shape.hidden_size)
+            self.post_feedforward_layernorm = _norm(shape, shape.hidden_size)
+        self.dropout, self.sandwich = shape.dropout, shape.sandwich_norm
 
     def __call__(
         self, x: Array, tokens: Tokens, keys: Array | None, cache: Cache | None, *, window: int | None
     ) -> tuple[Array, Cache | None]:
-        attended, cache = self.self_attn(self.input_layernorm(x), tokens, window, cache)
+        attended, cache = self.self_attn(self.input_layernorm(x), tokens, keys, window, cache)
+        attended = self.post_attention_layernorm(attended) if self.sandwich else attended
         x = constrain(x + dropout(attended, self.dropout, fold(keys, 0)), ROWS, TOKENS, None)
-        x = x + dropout(self.mlp(self.post_attention_layernorm(x)), self.dropout, fold(keys, 1))
-        return constrain(x, ROWS, TOKENS, None), cache
+        if self.sandwich:
+            mixed = self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x), keys))
+        else:
+            mixed = self.mlp(self.post_attention_layernorm(x), keys)
+        return constrain(x + dropout(mixed, self.dropout, fold(keys, 1)), ROWS, TOKENS, None), cache
+
+
+def stretches(kinds: Sequence[Any]) -> Iterator[tuple[int, int, int]]:
+    """Cuts the layers into stretches that each repeat one group: the start, the end and the group's size."""
+    start = 0
+    while start < len(kinds):
+        covered, size = 1, 1
+        for trial in range(1, (len(kinds) - start) // 2 + 1):
+            length = trial
+            while kinds[start + length : start + length + trial] == kinds[start : start + trial]:
+                length += trial
+            if length > max(covered, trial):
+                covered, size = length, trial
+        yield start, start + covered, size
+        start += covered
 
 
 class Decoder(nnx.Module):
     def __init__(self, shape: Shape, attend: Attend, rngs: nnx.Rngs) -> None:
-        self.embed_tokens = Embedding(
-            shape.vocab_size, shape.hidden_size, std=shape.initializer_range, dtype=shape.param_dtype, rngs=rngs
-        )
+        embedding = partial(Embedding, size=shape.hidden_size, std=shape.initializer_range, dtype=shape.param_dtype)
+        scale = shape.hidden_size**0.5 if shape.scale_embeddings else 1.0
+        self.embed_tokens = embedding(shape.vocab_size, rngs=rngs, scale=scale)
+        self.embed_positions = embedding(shape.max_position_embeddings, rngs=rngs) if shape.learned_positions else None
         self.layers = stack(partial(Block, shape, attend), shape.num_hidden_layers, rngs)
         self.norm = _norm(shape, shape.hidden_size)
         self.shape = nnx.static(shape)
 
-    @property
-    def windows(self) -> list[int | None]:
-        """The window of each layer in the repeating group."""
-        kinds = self.shape.layer_types or ("sliding_attention",)
-        return [self.shape.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+    def _rotation(self, positions: Array, window: int | None) -> rope.Rotation | None:
+        shape = self.shape
+        if shape.learned_positions:
+            return None
+        if window and shape.rope_local_base_freq:
+            return rope.rotation(positions, shape.rotary_size, shape.rope_local_base_freq, None)
+        return rope.rotation(positions, shape.rotary_size, shape.rope_theta, shape.rope_scaling)
 
     def __call__(
         self,
@@ -132,30 +177,38 @@ class Decoder(nnx.Module):
         cache: Cache | None = None,
     ) -> tuple[Array, Cache | None]:
         """Hidden states [batch, length, hidden], and the cache with these tokens in it. `keys` switch dropout on."""
-        shape, windows = self.shape, self.windows
+        shape, windows = self.shape, self.shape.windows
         if cache is not None and segments is not None:
             raise ValueError("a cache holds one sequence a row, so it cannot be used with segments")
         if positions is None:
             positions = jnp.broadcast_to(jnp.arange(embeddings.shape[1]), embeddings.shape[:2])
-        frequencies = rope.frequencies(shape.head_dim, shape.rope_theta, shape.rope_scaling)
-        tokens = Tokens(positions, segments, rope.rotation(positions, frequencies))
+        if self.embed_positions is not None:
+            embeddings += self.embed_positions(positions)
+        tokens = {one: Tokens(positions, segments, self._rotation(positions, one)) for one in dict.fromkeys(windows)}
 
-        def group(x: Array, members: Any) -> tuple[Array, Any]:
+        def group(windows: tuple[int | None, ...], x: Array, members: Any) -> tuple[Array, Any]:
             caches = []
             for index, window in enumerate(windows):
                 block, number, layer_cache = jax.tree.map(lambda leaf: leaf[index], members)  # noqa: B023
                 layer = partial(Block.__call__, window=window)
                 if shape.remat != "none":
                     layer = jax.checkpoint(layer, policy=_REMAT_POLICIES[shape.remat])  # type: ignore[assignment]
-                x, layer_cache = layer(block, x, tokens, fold(keys, number), layer_cache)
+                x, layer_cache = layer(block, x, tokens[window], fold(keys, number), layer_cache)
                 caches.append(layer_cache)
             return x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *caches)
 
-        layers = self.layers, jnp.arange(1, shape.num_hidden_layers + 1), cache
-        groups = jax.tree.map(lambda leaf: leaf.reshape(-1, len(windows), *leaf.shape[1:]), layers)
-        x = dropout(embeddings.astype(shape.dtype), shape.dropout, fold(keys, 0))
-        x, cache = jax.lax.scan(group, x, groups, unroll=not shape.scan_layers)
-        return self.norm(x), jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), cache)
+        def stretch(x: Array, start: int, end: int, size: int) -> tuple[Array, Any]:
+            layers = self.layers, jnp.arange(1, shape.num_hidden_layers + 1), cache
+            groups = jax.tree.map(lambda leaf: leaf[start:end].reshape(-1, size, *leaf.shape[1:]), layers)
+            body = partial(group, windows[start : start + size])
+            x, caches = jax.lax.scan(body, x, groups, unroll=not shape.scan_layers)
+            return x, jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), caches)
+
+        x, caches = dropout(embeddings.astype(shape.dtype), shape.dropout, fold(keys, 0)), []
+        for bounds in stretches(windows):
+            x, part = stretch(x, *bounds)
+            caches.append(part)
+        return self.norm(x), jax.tree.map(lambda *parts: jnp.concatenate(parts), *caches)
 
 
 class CausalLM(nnx.Module):
@@ -169,30 +222,38 @@ class CausalLM(nnx.Module):
 
     def __init__(self, shape: Shape, attend: Attend, rngs: nnx.Rngs) -> None:
         self.model = Decoder(shape, attend, rngs)
-        self.lm_head = None if shape.tie_word_embeddings else _linear(shape, rngs, shape.hidden_size, shape.vocab_size)
+        sizes = shape.hidden_size, shape.vocab_size
+        self.lm_head = TiedHead(*sizes) if shape.tie_word_embeddings else _linear(shape, rngs, *sizes, bias=False)
+        self.logit_soft_cap = shape.final_logit_softcapping
 
     def hidden_states(
         self, ids: Array, positions: Array | None = None, segments: Array | None = None, keys: Array | None = None
     ) -> Array:
-        return self.model(self.model.embed_tokens(ids), positions, segments, keys)[0]
+        """What `output_matrix` multiplies. An adapted head's low-rank features come after the model's own."""
+        hidden = self.model(self.model.embed_tokens(ids), positions, segments, keys)[0]
+        return jnp.concatenate([hidden, self.lm_head.low_rank(hidden, keys)], -1) if self.lm_head.adaptation else hidden
 
     def output_matrix(self) -> Array:
         """[vocabulary, hidden]"""
-        return (self.lm_head or self.model.embed_tokens).weight[...]
+        owner = self.model.embed_tokens if isinstance(self.lm_head, TiedHead) else self.lm_head
+        matrix = owner.with_token_rows(owner.weight[...])
+        return jnp.concatenate([matrix, self.lm_head.lora_B[...]], -1) if self.lm_head.adaptation else matrix
 
     def __call__(
         self, ids: Array, positions: Array | None = None, segments: Array | None = None, keys: Array | None = None
     ) -> Array:
         """All the logits, in float32. Training takes `hidden_states` instead, and never holds these."""
-        hidden = self.hidden_states(ids, positions, segments, keys)
+        hidden, cap = self.hidden_states(ids, positions, segments, keys), self.logit_soft_cap
         matrix = self.output_matrix().astype(hidden.dtype)
-        return jnp.einsum("btd,vd->btv", hidden, matrix, preferred_element_type=jnp.float32)
+        logits = jnp.einsum("btd,vd->btv", hidden, matrix, preferred_element_type=jnp.float32)
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
 
     def flops_per_token(self, length: int) -> float:
         """Matrix-product FLOPs of a forward and a backward pass, with causal attention as half the square."""
-        shape, windows = self.model.shape, self.model.windows
+        shape = self.model.shape
         q_size, kv_size = shape.num_attention_heads * shape.head_dim, shape.num_key_value_heads * shape.head_dim
-        spans = [min(window or length, length) for window in windows]
+        spans = [min(window or length, length) for window in shape.windows]
         keys_seen = sum(span - span * span / (2 * length) for span in spans) / len(spans)
-        layer = shape.hidden_size * (2 * q_size + 2 * kv_size + 3 * shape.intermediate_size) + 2 * q_size * keys_seen
+        widths = 2 * q_size + 2 * kv_size + (2 + shape.gated_mlp) * shape.intermediate_size
+        layer = shape.hidden_size * widths + 2 * q_size * keys_seen
         return 6 * (shape.num_hidden_layers * layer + shape.vocab_size * shape.hidden_size)

@@ -1,11 +1,12 @@
 """The settings of the built-in objectives."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from easylaunch.config.fields import Settings
-from easylaunch.config.units import NonNegative
+from easylaunch.config.fields import Bounds, Execution, Settings
+from easylaunch.config.units import NonNegative, Positive
 
 if TYPE_CHECKING:
     from easylaunch.context import Context
@@ -21,4 +22,40 @@ class NextToken(Settings):
     def create(self, context: "Context") -> Any:
         from easylaunch.objectives.next_token import next_token
 
-        return partial(next_token, z_loss=self.z_loss)
+        return partial(next_token, z_loss=self.z_loss, sparse=getattr(context.config.data, "sparse", False))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPO(Settings):
+    """Direct preference optimization, with the starting weights as the reference."""
+
+    beta: Positive = 0.1
+    """A higher one keeps the model closer to the reference."""
+    loss_type: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
+    """DPO's own loss, IPO's square, or SLiC's hinge. All are of an answer's summed log-probability."""
+    label_smoothing: Annotated[float, Bounds(at_least=0, below=0.5)] = 0.0
+    """For sigmoid: the share of the preferences that are taken to be wrong."""
+    reference: Execution[Literal["cached", "live"]] = "cached"
+    """cached: one pass over the data before step 1. live: a frozen copy of the weights that train scores each batch."""
+
+    def problems(self) -> Iterator[str]:
+        if self.label_smoothing and self.loss_type != "sigmoid":
+            yield f"label_smoothing is for loss_type sigmoid, not {self.loss_type}. Set it to 0."
+
+    def create(self, context: "Context") -> Any:
+        from easylaunch.objectives.preference import DirectPreference
+
+        return DirectPreference(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ORPO(Settings):
+    """Cross-entropy of the chosen answer, plus a penalty on its odds against the rejected one."""
+
+    beta: NonNegative = 0.1
+    """Weight of the penalty."""
+
+    def create(self, context: "Context") -> Any:
+        from easylaunch.objectives.preference import odds_ratio
+
+        return partial(odds_ratio, beta=self.beta)

@@ -1,7 +1,6 @@
 """From a gradient to new weights: freezing, clipping, the optimizer, and skipping what is not finite."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,17 +19,18 @@ def _float32(weights: Weights) -> Weights:
 
 class Updater:
     def __init__(
-        self, optimizer: Any, schedule: Schedule, layout: Layout, freeze: Sequence[str], clip_norm: float | None
+        self,
+        optimizer: Any,
+        schedule: Schedule,
+        layout: Layout,
+        is_trained: Callable[[str], bool],
+        clip_norm: float | None,
     ) -> None:
         if not hasattr(optimizer, "init") or not hasattr(optimizer, "update"):
             raise ConfigError(f"The optimizer's create gave a {type(optimizer).__name__}. Return an Optax optimizer.")
-        layout.check_patterns("train.freeze", freeze)
         self.optimizer = optimizer if isinstance(optimizer, Stackwise) else layer_by_layer(optimizer, layout)
         self.schedule, self.layout, self.clip_norm = schedule, layout, clip_norm
-        trains = {
-            name: layout.where(name, lambda member: not any(re.search(pattern, member) for pattern in freeze))
-            for name in layout.parameters
-        }
+        trains = {name: layout.where(name, is_trained) for name in layout.parameters}
         self.trainable = {name: layout.shapes[name] for name, layers in trains.items() if layers.any()}
         if not self.trainable:
             raise ConfigError("No weight is left to train. Narrow train.freeze, or give the model an nnx.Param.")

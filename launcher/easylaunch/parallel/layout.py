@@ -128,17 +128,18 @@ class Layout:
 
         return jax.tree.map_with_path(place, tree)
 
-    def initialize(self, seed: int) -> Weights:
+    def initialize(self, seed: int, names: Iterable[str] | None = None) -> Weights:
         """Each device computes its own shards, and gets the values that any other mesh would."""
+        wanted = {name: self.shapes[name] for name in (self.shapes if names is None else names)}
 
         def weights(seed: Array) -> Weights:
             flat = _flat(self._build(seed))[1]
-            return {_name(path): jax.tree.leaves(node)[0] for path, node in flat.items() if path not in self._random}
+            return {_name(path): jax.tree.leaves(node)[0] for path, node in flat.items() if _name(path) in wanted}
 
         # It runs once, and on a CPU the full optimizer takes far longer than the program.
         options = {"xla_backend_optimization_level": 1} if self.mesh.devices.flat[0].platform == "cpu" else {}
         with jax.set_mesh(self.mesh):
-            return jax.jit(weights, out_shardings=shardings(self.shapes), compiler_options=options)(np.uint32(seed))
+            return jax.jit(weights, out_shardings=shardings(wanted), compiler_options=options)(np.uint32(seed))
 
     def model(self, weights: Weights, key: Array | None = None) -> Any:
         """The module with these weights. `key` puts it in training mode, and seeds any `nnx.Rngs` that it keeps."""

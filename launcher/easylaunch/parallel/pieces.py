@@ -53,6 +53,27 @@ def summed(
     )(shared, batch)
 
 
+def mapped(
+    piece: Callable[[Any, Any], Any], shared: Any, batch: dict[str, Array], mesh: Mesh, micro_batches: int
+) -> Any:
+    """`piece(shared, rows)` gives arrays with an entry for each row, and so does this."""
+
+    def join(pieces: Array) -> Array:
+        by_device = pieces.reshape(micro_batches, mesh.shape[ROWS], -1, *pieces.shape[2:]).swapaxes(0, 1)
+        return by_device.reshape(-1, *pieces.shape[2:])
+
+    def within_copy(shared: Any, batch: dict[str, Array]) -> Any:
+        pieces = jax.tree.map(lambda x: _split(x, mesh, micro_batches), batch)
+        return jax.tree.map(join, lax.map(lambda rows: piece(shared, rows), pieces))
+
+    if mesh.shape["data"] == 1:
+        return within_copy(shared, batch)
+    rows = PartitionSpec("data")
+    return jax.shard_map(
+        within_copy, in_specs=(PartitionSpec(), rows), out_specs=rows, axis_names={"data"}, check_vma=False
+    )(shared, batch)
+
+
 def _split(rows: Array, mesh: Mesh, count: int) -> Array:
     """[count, rows / count, ...], such that every row stays on its device."""
     pieces = rows.reshape(mesh.shape[ROWS], count, -1, *rows.shape[1:]).swapaxes(0, 1)

@@ -16,7 +16,8 @@ from easylaunch.runs.lock import locked
 FORMAT_VERSION = 1
 RECORD, CONFIG, METRICS, LOG = "run.json", "config.toml", "metrics.jsonl", "train.log"
 CHECKPOINTS, TENSORBOARD, SOURCES, TOKENIZER = "checkpoints", "tensorboard", "sources", "tokenizer"
-OUTPUTS = (CHECKPOINTS, METRICS, TENSORBOARD, LOG)
+PREPARED = "prepared"
+OUTPUTS = (CHECKPOINTS, METRICS, TENSORBOARD, LOG, PREPARED)
 INPUTS = (CONFIG, SOURCES, TOKENIZER)
 REMOVED = ".removed"
 

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from easylaunch.config.identity import Change
@@ -10,6 +11,7 @@ from easylaunch.config.merge import Resolved
 from easylaunch.config.render import to_toml
 from easylaunch.context import Context
 from easylaunch.errors import RunError
+from easylaunch.hub.pretrained import pinned
 from easylaunch.runs import checkpoints, provenance
 from easylaunch.runs.continuity import allowed_changes, check_content, previous_record
 from easylaunch.runs.folder import CONFIG, INPUTS, LOG, OUTPUTS, RECORD, TOKENIZER, RunFolder
@@ -57,6 +59,7 @@ class Visit:
     def checkpoint(self) -> checkpoints.Saved | None:
         return checkpoints.newest(self.folder) if self.previous else None
 
+    @cached_property
     def fork(self) -> checkpoints.Saved | None:
         """The checkpoint that the run starts from. A second start takes the same one, though its run has moved on."""
         reference = (self.previous or {}).get("forked_from") or self.resolved.config.train.fork_from
@@ -76,6 +79,10 @@ class Visit:
     def begin(self, context: Context, step: int, **facts: Any) -> None:
         """config.toml is written last: a folder without it has not started."""
         folder, previous = self.folder, self.previous or {}
+        # A run that has gone on without its pretrained model keeps what it recorded.
+        if base := vars(context).get("pretrained"):
+            is_same = getattr(context.config.data, "tokenizer", base.tokenizer) == base.tokenizer
+            facts["base"] = {"same_tokenizer": is_same} | previous.get("base", {}) | pinned(base)
         try:
             if not self.previous:
                 self._set_aside()

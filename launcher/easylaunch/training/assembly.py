@@ -1,6 +1,7 @@
 """Builds a run's parts from its config, in the order that `Context` promises."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from easylaunch.context import Context
 from easylaunch.data.batches import Loader
 from easylaunch.data.rows import Data, as_data
 from easylaunch.errors import ConfigError, TrainingError
+from easylaunch.models.lora import attach
 from easylaunch.optim.transforms import Schedule
 from easylaunch.optim.updater import Updater
 from easylaunch.parallel.layout import Layout
@@ -23,10 +25,12 @@ from easylaunch.runs.checkpoints import Saved
 from easylaunch.training.clock import Clock
 from easylaunch.training.compiling import Compiler, Program, persistent_cache
 from easylaunch.training.evaluation import Evaluator
-from easylaunch.training.restoring import restore_optimizer, restore_weights, separated
+from easylaunch.training.preparation import Preparation
+from easylaunch.training.restoring import restore_optimizer, separated
 from easylaunch.training.run import check_hook
 from easylaunch.training.state import State
 from easylaunch.training.step import train_step
+from easylaunch.training.weights import load_weights
 
 _OUT_OF_MEMORY = """\
 Out of memory: {reason}
@@ -65,14 +69,29 @@ def create_data(context: Context) -> Data:
 
 
 def create_layout(context: Context) -> Layout:
+    lora = context.config.lora
+    token_ids = _token_ids(context) if lora.rank and lora.tokens else []
+
     def build(seed: jax.Array) -> Any:
         context.rngs = nnx.Rngs(jax.random.key(seed))
-        return context.config.model.create(context)
+        model = context.config.model.create(context)
+        if lora.rank and isinstance(model, nnx.Module):
+            attach(model, lora, token_ids, context.rngs)
+        return model
 
     context.layout = Layout(build, context.mesh, context.config.mesh.rules)
+    context.layout.check_patterns("lora.also_train", lora.also_train if lora.rank else ())
     for notice in context.layout.notices:
         context.log.info(notice)
     return context.layout
+
+
+def _token_ids(context: Context) -> list[int]:
+    known = context.tokenizer.for_transformers.get_vocab()
+    if unknown := [token for token in context.config.lora.tokens if token not in known]:
+        raise ConfigError(f"lora.tokens: {unknown[0]!r} is not a token. Spell it as the tokenizer's vocabulary does.")
+    context.facts["token_ids"] = sorted({known[token] for token in context.config.lora.tokens})
+    return list(context.facts["token_ids"])
 
 
 def create_compiler(context: Context, clock: Clock) -> Compiler:
@@ -93,6 +112,14 @@ def create_evaluator(context: Context, compiler: Compiler, objective: Any, rows:
     )
 
 
+def create_preparation(context: Context, compiler: Compiler, objective: Any) -> Preparation | None:
+    if not hasattr(objective, "prepare"):
+        return None
+    train = context.config.train
+    micro_batches = train.micro_batches(batch_devices(context.mesh))
+    return Preparation(compiler, objective, context.layout, train.batch_size, micro_batches, context.log)
+
+
 @dataclass(frozen=True)
 class Parts:
     data: Data
@@ -100,6 +127,7 @@ class Parts:
     updater: Updater
     step: Program
     evaluator: Evaluator | None
+    preparation: Preparation | None
     hooks: dict[str, Any]
     """Those that the config names."""
 
@@ -117,7 +145,12 @@ def assemble(context: Context, data: Data, clock: Clock, saved: Saved | None) ->
     context.schedule = schedule = Schedule(_on_host(config.scheduler.create(context)))
     layout.check_patterns("optimizer.no_decay", getattr(config.optimizer, "no_decay", ()))
     clip_norm = getattr(config.optimizer, "clip_norm", None)
-    updater = Updater(config.optimizer.create(context), schedule, layout, train.freeze, clip_norm)
+    layout.check_patterns("train.freeze", train.freeze)
+
+    def is_trained(weight: str) -> bool:
+        return config.lora.trains(weight) and not any(re.search(pattern, weight) for pattern in train.freeze)
+
+    updater = Updater(config.optimizer.create(context), schedule, layout, is_trained, clip_norm)
     objective, compiler = config.objective.create(context), create_compiler(context, clock)
     micro_batches = train.micro_batches(batch_devices(context.mesh))
     context.choices["micro_batch_size"] = train.batch_size // batch_devices(context.mesh) // micro_batches
@@ -126,7 +159,7 @@ def assemble(context: Context, data: Data, clock: Clock, saved: Saved | None) ->
     hooks = {name: hook.create(context) for name, hook in config.hooks.items()}
     for name, hook in hooks.items():
         check_hook(name, hook)
-    return Parts(data, loader, updater, step, evaluator, hooks)
+    return Parts(data, loader, updater, step, evaluator, create_preparation(context, compiler, objective), hooks)
 
 
 def _on_host(rate_after: Any) -> Any:
@@ -146,13 +179,14 @@ def _on_host(rate_after: Any) -> Any:
 
 
 def starting_state(context: Context, updater: Updater, fork: Saved | None) -> State:
+    weights, frozen = separated(load_weights(context, fork), updater)
     if fork is None:
-        weights, frozen = separated(context.layout.initialize(context.seed), updater)
         return State(weights, frozen, updater.initialize(weights))
-    weights, frozen = separated(restore_weights(fork, context.layout), updater)
     differences = {change.key: change for change in changes(fork.folder.saved_config(), context.config)}
     for key, change in differences.items():
-        if key == "data.tokenizer" or (key.startswith("model.") and change.role is Role.FIXED):
+        if key == "data.tokenizer" or (
+            key.startswith(("model.", "lora.alpha", "lora.tokens")) and change.role is Role.FIXED
+        ):
             context.log.warning(f"{fork.folder} was trained with another {change}")
     if fork.caveat:
         context.log.warning(fork.caveat)

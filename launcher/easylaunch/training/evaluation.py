@@ -35,13 +35,13 @@ class Evaluator:
         def evaluate(batch: dict[str, Any], weights: Weights) -> Terms:
             return summed(piece, weights, batch, layout.mesh, micro_batches)[1]
 
-        self._rows, self._batch_size, self._max_batches = rows, batch_size, max_batches
+        self.rows, self._batch_size, self._max_batches = rows, batch_size, max_batches
         self._placement = batch_sharding(layout.mesh), shardings(layout.shapes)
         self._program = Program(compiler, evaluate, in_shardings=self._placement, out_shardings=layout.replicated)
 
     def trace(self, weights: Weights) -> None:
         self._program.trace(
-            jax.device_put(next(evaluation_batches(self._rows, self._batch_size, 1)), self._placement[0]), weights
+            jax.device_put(next(evaluation_batches(self.rows, self._batch_size, 1)), self._placement[0]), weights
         )
 
     def __call__(
@@ -58,9 +58,9 @@ class Evaluator:
                 found = jax.tree.map(lambda x: x.item(), jax.device_get(in_flight.popleft()))
                 total = found if total is None else jax.tree.map(lambda a, b: a + b, total, found)
 
-        batches = range(0, len(self._rows), self._batch_size)[: self._max_batches]
+        batches = range(0, len(self.rows), self._batch_size)[: self._max_batches]
         with log.task("Evaluating", len(batches)) as advance:
-            for batch in evaluation_batches(self._rows, self._batch_size, self._max_batches):
+            for batch in evaluation_batches(self.rows, self._batch_size, self._max_batches):
                 if abandon():
                     return None
                 in_flight.append(self._program(jax.device_put(batch, self._placement[0]), weights))

@@ -19,7 +19,7 @@ from easylaunch.training.state import State
 from easylaunch.training.tally import Tally
 
 
-def _read(saved: Saved, item: str, wanted: dict[str, Any]) -> dict[str, Any]:
+def read_item(saved: Saved, item: str, wanted: dict[str, Any]) -> dict[str, Any]:
     """`wanted` holds shapes. Those with no sharding are read as NumPy arrays."""
     import orbax.checkpoint as ocp
 
@@ -49,20 +49,6 @@ def _read(saved: Saved, item: str, wanted: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def restore_weights(saved: Saved, layout: Layout) -> Weights:
-    theirs, ours = (
-        saved.facts()["shapes"]["weights"],
-        {name: list(shape.shape) for name, shape in layout.shapes.items()},
-    )
-    if differing := [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]:
-        lines = (
-            f"  {name}: {theirs.get(name, 'absent')} there, {ours.get(name, 'absent')} here" for name in differing[:5]
-        )
-        advice = f"Give the model's settings from {saved.folder}/config.toml."
-        raise RunError("\n".join([f"The weights of {saved} do not fit this model:", *lines, advice]))
-    return _read(saved, "weights", layout.shapes)
-
-
 def restore_optimizer(saved: Saved, updater: Updater, weights: Weights, log: Log, compatible: bool = True) -> Any:
     """What the checkpoint lacks starts fresh: a momentum that has just been switched on, say."""
     wanted, theirs = by_path(updater.shapes), saved.facts()["shapes"]["optimizer"]
@@ -74,7 +60,7 @@ def restore_optimizer(saved: Saved, updater: Updater, weights: Weights, log: Log
             f"{saved} has {'only part of the' if there else 'no'} state for this optimizer. What it lacks starts fresh."
         )
         found = {name: leaf for name, leaf in by_path(updater.initialize(weights)).items() if name not in there}
-    found |= _read(saved, "optimizer", there)
+    found |= read_item(saved, "optimizer", there)
     return jax.tree.unflatten(jax.tree.structure(updater.shapes), [found[name] for name in wanted])
 
 
@@ -91,7 +77,7 @@ def restore_hooks(saved: Saved, layout: Layout, names: Iterable[str]) -> dict[st
         return array if about["kind"] == "jax" else np.array(array)[() if about["kind"] == "scalar" else ...]
 
     hook_state.join(stored, want)
-    arrays = _read(saved, "hooks", wanted)
+    arrays = read_item(saved, "hooks", wanted)
     return dict(hook_state.join(stored, take))
 
 
@@ -101,10 +87,10 @@ def separated(weights: Weights, updater: Updater) -> tuple[Weights, Weights]:
     return {name: weights[name] for name in updater.trainable}, frozen
 
 
-def restore_state(saved: Saved, updater: Updater, hook_names: Iterable[str], log: Log) -> State:
+def restore_state(saved: Saved, updater: Updater, loaded: Weights, hook_names: Iterable[str], log: Log) -> State:
     facts = saved.facts()
     if any(map(math.prod, facts["shapes"]["optimizer"].values())) and not saved.has("optimizer"):
         raise RunError(f"{saved} holds weights only, so it cannot resume. Start from it with train.fork_from.")
-    weights, frozen = separated(restore_weights(saved, updater.layout), updater)
+    weights, frozen = separated(loaded, updater)
     optimizer, hooks = restore_optimizer(saved, updater, weights, log), restore_hooks(saved, updater.layout, hook_names)
     return State(weights, frozen, optimizer, saved.step, facts["cursor"], hooks, Tally(**facts["tally"]))

@@ -5,7 +5,7 @@ A checkpoint has the items `weights`, `optimizer` and `hooks`, each a flat table
 
 import dataclasses
 import glob
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +27,9 @@ def by_path(tree: Any) -> dict[str, Any]:
 
 
 class Saver:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, base: Collection[str] = ()) -> None:
+        """`base` names the weights that are left out, since the pretrained model has them."""
+        self._base = base
         # Orbax finds the parts of its compact format by a glob. In a folder like `lr[3]` it would find none, silently.
         self._compact = not glob.has_magic(str(folder))
         self._worker = ThreadPoolExecutor(1, "checkpoint")
@@ -48,9 +50,11 @@ class Saver:
         import orbax.checkpoint as ocp
 
         self.wait()
-        items = {"weights": {**state.frozen, **state.weights}, "optimizer": by_path(state.optimizer), "hooks": {}}
+        weights = {name: x for name, x in (state.frozen | state.weights).items() if name not in self._base}
+        items = {"weights": weights, "optimizer": by_path(state.optimizer), "hooks": {}}
         facts = {
             **facts,
+            "without_base": bool(self._base),
             "cursor": state.cursor,
             "tally": dataclasses.asdict(state.tally),
             "hooks": hook_state.split(state.hooks, items["hooks"]),

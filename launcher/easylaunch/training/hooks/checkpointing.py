@@ -15,9 +15,11 @@ from easylaunch.training.settings import Checkpoint
 
 
 class Checkpointing:
-    def __init__(self, settings: Checkpoint, folder: RunFolder, reporting: Reporting, losses: dict[int, float]) -> None:
+    def __init__(
+        self, settings: Checkpoint, folder: RunFolder, saver: Saver, reporting: Reporting, losses: dict[int, float]
+    ) -> None:
         self.settings, self.folder, self.reporting, self.losses = settings, folder, reporting, losses
-        self.saver = Saver(folder.path)
+        self.saver = saver
         self.steps = checkpoints.saved_steps(folder)
         self._first_step, self._last_time = max(self.steps, default=0) + 1, time.monotonic()
 

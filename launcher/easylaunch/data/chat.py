@@ -1,0 +1,183 @@
+"""Turns conversations into tokens, and finds the ones to train: each assistant turn's text, and its end of turn.
+
+The text is the template's own, rendered once and tokenized whole. To find a turn in it, the conversation is rendered
+again with a mark for that turn's content: what lies before and after the mark is not the turn's. So a template needs no
+generation block, and may drop earlier reasoning or treat the last turn differently.
+"""
+
+import collections
+import copy
+import json
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+
+from easylaunch.data.conversations import Conversation, Message
+from easylaunch.data.tokenizer import Tokenizer
+from easylaunch.errors import DataError
+
+# Unicode keeps these two for a program's own use.
+_HERE, _QUOTE = "\ufdd0", "\ufdd1"
+_TURN = {"role": "assistant", "content": _HERE}
+_OTHER = "Mend the row, or set data.chat_template."
+
+Span = tuple[int, int]
+
+
+class Rendered(NamedTuple):
+    text: str
+    spans: list[Span]
+    """The characters to train."""
+    quoted: set[int]
+    """Where the conversation's own text spells out a special token."""
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, template: Any) -> None:
+        self._tokenizer, self._renderer = tokenizer, copy.copy(tokenizer.for_transformers)
+        self._renderer.chat_template = template
+        parts = json.loads(self._renderer.backend_tokenizer.to_str())
+        # The template writes BOS if it wants one. The post-processor would also trim spaces off the offsets.
+        parts |= {"post_processor": None, "truncation": None, "padding": None}
+        self._backend = tokenizers.Tokenizer.from_str(json.dumps(parts))
+        self.added = {token["content"]: token["id"] for token in parts["added_tokens"]}
+        self._added = _any_of(self.added)
+        self._special = _any_of([token["content"] for token in parts["added_tokens"] if token["special"]])
+        self.counts: collections.Counter[str] = collections.Counter()
+        """Of conversations that the user should hear about."""
+        question = {"role": "user", "content": _QUOTE}
+        probe = self._render([question, _TURN], None, "data.chat_template")
+        if probe.count(_HERE) != 1:
+            raise DataError("data.chat_template: the template must write an assistant's content once. Give another.")
+        self._opening, after = probe.partition(_QUOTE)[0], probe.partition(_HERE)[2]
+        self._ending = after[: token.end()] if (token := self._added.search(after)) else after.rstrip()
+        asked, prompted = (self._render([question], None, "data.chat_template", prompt) for prompt in (False, True))
+        self._header = prompted[len(os.path.commonprefix([asked, prompted])) :]
+
+    @property
+    def end_of_turn(self) -> int | str | None:
+        """What generation should stop at: a token, or text where the template ends a turn with no token."""
+        if not self._ending:
+            return self._tokenizer.eos_id
+        return self.added[token[0]] if (token := self._added.search(self._ending)) else self._ending.strip()
+
+    def markers(self) -> dict[str, int]:
+        """The added tokens that the template writes."""
+        probe = self._render([{"role": "user", "content": _QUOTE}, _TURN], None, "data.chat_template")
+        return {token: self.added[token] for token in self._added.findall(probe)}
+
+    def _render(self, messages: list[Message], tools: Any, where: str, prompt: bool = False) -> str:
+        try:
+            return str(
+                self._renderer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=prompt)
+            )
+        except Exception as error:  # A template can raise anything.
+            raise DataError(f"{where}: the chat template fails ({type(error).__name__}: {error}). {_OTHER}") from None
+
+    def render(self, conversation: Conversation, where: str) -> Rendered:
+        messages, tools = self._escaped([conversation.messages, conversation.tools], where)
+        text = self._render(messages, tools, where)
+        turns = conversation.trained
+        spans = self._at_once(text, messages, tools, turns, where)
+        spans = spans or [self._alone(text, messages, tools, turn, where) for turn in turns]
+        calls = [
+            (call, span)
+            for turn, span in zip(turns, spans, strict=True)
+            for call in messages[turn].get("tool_calls", ())
+        ]
+        self.counts["lost calls"] += any(call["function"]["name"] not in text[a:b] for call, (a, b) in calls)
+        spans = [(start, self._with_ending(text, end)) for start, end in spans]
+        if spans and not self._ending and self._renderer.eos_token:  # Else the model would never learn to stop.
+            text = text[: spans[-1][1]] + self._renderer.eos_token
+            spans[-1] = spans[-1][0], len(text)
+        quotes = [found.start() for found in re.finditer(_QUOTE, text)]
+        self.counts["quotes"] += bool(quotes)
+        spans = [(a - text.count(_QUOTE, 0, a), b - text.count(_QUOTE, 0, b)) for a, b in spans] if quotes else spans
+        return Rendered(text.replace(_QUOTE, ""), spans, {at - number - 1 for number, at in enumerate(quotes)})
+
+    def _escaped(self, value: Any, where: str) -> Any:
+        """With a mark after the first character of each special token that is spelled out."""
+        if isinstance(value, str):
+            if not value.isascii() and (odd := re.search(f"[\ud800-\udfff{_HERE}{_QUOTE}]", value)):
+                raise DataError(f"{where}: {odd[0]!a} is not a whole character. Mend or remove the row.")
+            return self._special.sub(lambda found: found[0][0] + _QUOTE + found[0][1:], value)
+        if isinstance(value, dict):
+            return {self._escaped(key, where): self._escaped(item, where) for key, item in value.items()}
+        return [self._escaped(item, where) for item in value] if isinstance(value, list) else value
+
+    def _at_once(self, text: str, messages: list[Message], tools: Any, turns: list[int], where: str) -> list[Span]:
+        """The usual case, in one more rendering: each turn is its content, perhaps trimmed. Otherwise nothing."""
+        marked = [one | {"content": _HERE} if number in turns else one for number, one in enumerate(messages)]
+        frame = self._render(marked, tools, where).split(_HERE)
+        if len(frame) != len(turns) + 1 or any(messages[turn].keys() - {*_TURN, "weight"} for turn in turns):
+            return []
+        for trim in (str, str.strip):
+            pieces, spans = [frame[0]], []
+            at = len(frame[0])
+            for turn, after in zip(turns, frame[1:], strict=True):
+                pieces += [content := trim(messages[turn]["content"]), after]
+                spans.append((at, at + len(content)))
+                at += len(content) + len(after)
+            if "".join(pieces) == text:
+                return spans
+        return []
+
+    def _alone(self, text: str, messages: list[Message], tools: Any, turn: int, where: str) -> Span:
+        try:
+            before, after = self._render([*messages[:turn], _TURN, *messages[turn + 1 :]], tools, where).split(_HERE)
+        except (ValueError, DataError):  # It wants a tool's reply to follow a call. Perhaps it only ever appends.
+            before, through = (
+                self._render(messages[:turn], tools, where, True),
+                self._render(messages[: turn + 1], tools, where),
+            )
+            after = text[len(through.rstrip()) :] if text.startswith(through) and through.startswith(before) else _HERE
+        start = len(os.path.commonprefix([text, before]))
+        shared = len(os.path.commonprefix([text[start:][::-1], after[::-1]]))
+        # A turn with reasoning or a call may open and close in its own way. No more than that may differ.
+        if (
+            (self._ending and self._ending in before[start:])
+            or len(after) - shared > len(self._ending)
+            or after == _HERE
+        ):
+            raise DataError(f"{where}: message {turn + 1} cannot be told apart in the template's text. {_OTHER}")
+        if start < len(before) and self._header and (header := before.rfind(self._header)) >= 0:
+            start = min(start, header + len(self._header))
+        return start, len(text) - shared
+
+    def _with_ending(self, text: str, end: int) -> int:
+        if self._ending and text.startswith(self._ending, end):
+            return end + len(self._ending)
+        if any(
+            token.start() < end <= token.end() for token in self._special.finditer(text, max(end - 64, 0), end + 64)
+        ):
+            return end  # The turn has its own ending, which the span reaches into.
+        spaces = re.compile(r"\s*").match(text, end)
+        token = self._added.match(text, spaces.end() if spaces else end)
+        is_header = token and token[0] in self._opening and token[0] not in self._ending
+        return token.end() if token and not is_header else end
+
+    def encode(self, batch: Sequence[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The ids of each, and which of them are trained. A batch is spread over all cores."""
+        encodings = self._backend.encode_batch([one.text for one in batch], add_special_tokens=False)
+        return [self._tokens(one, encoding) for one, encoding in zip(batch, encodings, strict=True)]
+
+    def _tokens(self, rendered: Rendered, encoding: Any) -> tuple[np.ndarray, np.ndarray]:
+        ids, (starts, ends) = np.array(encoding.ids, np.int64), np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        is_added, trained = np.isin(ids, list(self.added.values())), np.zeros(len(ids), bool)
+        for start, end in rendered.spans:  # A header's token may have swallowed a space of the text.
+            trained |= (starts < end) & (ends > start) & ~(is_added & (starts < start))
+        for place in np.flatnonzero(is_added)[::-1] if rendered.quoted else ():
+            if rendered.quoted & set(range(starts[place], ends[place])):
+                spelled = self._tokenizer.encode([rendered.text[starts[place] : ends[place]]])[0]
+                ids = np.concatenate([ids[:place], spelled, ids[place + 1 :]])
+                trained = np.insert(trained, place, np.full(len(spelled) - 1, trained[place]))
+        return ids, trained
+
+
+def _any_of(texts: Any) -> re.Pattern[str]:
+    """Tokens of white space alone are no markers."""
+    return re.compile("|".join(map(re.escape, sorted(filter(str.strip, texts), key=len, reverse=True))) or "(?!)")

@@ -1,0 +1,61 @@
+"""A run's weights as tensors on the host, read one stored weight at a time."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from easylaunch.hub.names import EMBEDDING, HEAD, unstacked
+from easylaunch.hub.tensors import Tensor, Tensors, grown
+from easylaunch.models.lora import ADDED
+from easylaunch.training import hook_state
+from easylaunch.training.restoring import read_item
+
+if TYPE_CHECKING:
+    from easylaunch.hub.pretrained import Pretrained, Run
+
+
+def base_tensors(base: "Pretrained", new_tokens: int) -> Tensors:
+    return {name: grown(x, new_tokens) if name in (EMBEDDING, HEAD) else x for name, x in base.tensors().items()}
+
+
+def stored_tensors(run: "Run") -> Tensors:
+    """Those that evaluation uses, so a hook's average stands in for the trained ones."""
+    facts = run.saved.facts()
+    places = {name: ("weights", name) for name in facts["shapes"]["weights"]}
+    for own in hook_state.join(facts["hooks"], lambda about, _: about["array"]).values():
+        places |= {name: ("hooks", array) for name, array in own.get("eval_weights", {}).items()}
+
+    @functools.lru_cache(3)  # A fused layer draws on three.
+    def load(name: str) -> np.ndarray:
+        (item, array), shape = places[name], facts["shapes"]["weights"][name]
+        return np.asarray(read_item(run.saved, item, {array: jax.ShapeDtypeStruct(shape, np.float32)})[array])
+
+    def tensor(name: str, shape: Any) -> Tensor:
+        if name.endswith(ADDED):
+            return Tensor.of(load(name))
+        return Tensor(tuple(shape), lambda index: load(name)[index])
+
+    found = {name: tensor(name, shape) for name, shape in facts["shapes"]["weights"].items()}
+    return unstacked(found) if run.is_transformer else found
+
+
+def merged_tensors(run: "Run") -> Tensors:
+    weights, model = stored_tensors(run), run.config["model"]
+    if run.saved.facts().get("without_base"):
+        base = base_tensors(run.base(), model.get("new_tokens", 0))
+        weights = {name: tensor.rounded(model["param_dtype"]) for name, tensor in base.items()} | weights
+    added = {name: weights.pop(name).whole() for name in list(weights) if name.endswith(ADDED)}
+    for name in (EMBEDDING, HEAD):
+        if (changes := added.get(name.replace("weight", "token_rows"))) is not None:
+            ids = run.record["token_ids"]
+            rows = np.concatenate([weights[name].rows(one, one + 1).whole() for one in ids]).astype(np.float32)
+            weights[name] = weights[name].with_rows(ids, rows + changes)
+    for layer in (name.removesuffix("lora_A") for name in added if name.endswith("lora_A")):
+        up, down = np.float32(run.lora.scale) * added[f"{layer}lora_B"], added[f"{layer}lora_A"]
+        if f"{layer}kernel" in weights:
+            weights[f"{layer}kernel"] = weights[f"{layer}kernel"].plus_product(down.mT, up.mT)
+        else:  # A tied head has no weight, and gets one here.
+            weights[f"{layer}weight"] = (weights.get(f"{layer}weight") or weights[EMBEDDING]).plus_product(up, down)
+    return weights

@@ -1,0 +1,124 @@
+"""Hugging Face's model families, each as options of the one decoder and a table of names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+SHAPE = (
+    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
+    "head_dim", "tie_word_embeddings", "qk_norm", "attn_logit_softcapping", "final_logit_softcapping",
+    "query_pre_attn_scalar", "attention_bias", "mlp_bias", "hidden_act", "gated_mlp", "norm_type", "sandwich_norm",
+    "rms_norm_eps", "scale_embeddings", "learned_positions", "max_position_embeddings", "partial_rotary_factor",
+    "rope_theta", "rope_scaling", "rope_local_base_freq", "sliding_window", "layer_types",
+)  # fmt: skip
+"""The settings of the decoder that its weights and a config.json fix."""
+OWN = "easylaunch"
+"""The family of every shape that transformers has no class for."""
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str
+    options: Mapping[str, Any]
+    """The settings that its config.json can hold, each with the value that transformers takes if it is absent."""
+    design: Mapping[str, Any] = field(default_factory=dict)
+    """Those in which all of its models differ from the decoder's defaults."""
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """What config.json calls a setting, where that differs."""
+    windows: Literal["all", "late", "listed"] | int = "all"
+    """Which layers slide if config.json does not list them. A number: all but each such one."""
+    only: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of config.json that are implemented at one value alone."""
+    layers: Mapping[str, str] = field(default_factory=dict)
+    """Its names for parts of ours. Layers that share a name are fused there, in this order."""
+    transposed: bool = False
+    """Whether the matrices of its blocks are [inputs, outputs]."""
+
+
+def _sizes(*sizes: int | None, **others: Any) -> dict[str, Any]:
+    common = {"tie_word_embeddings": False, "hidden_act": "silu", "rms_norm_eps": 1e-6}
+    return dict(zip(SHAPE, sizes, strict=False)) | common | {"rope_theta": 1e4, "rope_scaling": None} | others
+
+
+_MISTRAL = _sizes(32000, 4096, 14336, 32, 32, 8, None, max_position_embeddings=131072, sliding_window=4096)
+_QWEN = _sizes(151936, 4096, 22016, 32, 32, 32, None, max_position_embeddings=32768, sliding_window=4096)
+_GEMMA = _sizes(256000, 2304, 9216, 26, 8, 4, 256, max_position_embeddings=8192, sliding_window=4096) | {
+    "tie_word_embeddings": True,
+    "hidden_act": "gelu_pytorch_tanh",
+    "attention_bias": False,
+    "query_pre_attn_scalar": 256,
+}
+_GEMMA_DESIGN = {"norm_type": "rms_offset", "sandwich_norm": True, "scale_embeddings": True}
+
+FAMILIES = {
+    "llama": Family(
+        "LlamaForCausalLM",
+        _sizes(32000, 4096, 11008, 32, 32, None, None, max_position_embeddings=2048)
+        | {"attention_bias": False, "mlp_bias": False},
+    ),
+    "mistral": Family("MistralForCausalLM", _MISTRAL),
+    "ministral": Family("MinistralForCausalLM", _MISTRAL, windows="listed"),
+    "qwen2": Family("Qwen2ForCausalLM", _QWEN, {"attention_bias": "qkv"}, windows="late"),
+    "qwen3": Family(
+        "Qwen3ForCausalLM", _QWEN | {"head_dim": 128, "attention_bias": False}, {"qk_norm": True}, windows="late"
+    ),
+    "gemma2": Family(
+        "Gemma2ForCausalLM",
+        _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+        _GEMMA_DESIGN,
+        {"hidden_act": "hidden_activation"},
+        windows=2,
+    ),
+    "gemma3_text": Family(
+        "Gemma3ForCausalLM",
+        _GEMMA
+        | {"vocab_size": 262208, "max_position_embeddings": 131072, "final_logit_softcapping": None}
+        | {"rope_theta": 1e6, "rope_local_base_freq": 1e4},
+        _GEMMA_DESIGN | {"qk_norm": True},
+        {"hidden_act": "hidden_activation"},
+        windows=6,
+    ),
+    "phi3": Family(
+        "Phi3ForCausalLM",
+        _sizes(32064, 3072, 8192, 32, 32, None, None, max_position_embeddings=4096, sliding_window=None)
+        | {"rms_norm_eps": 1e-5, "partial_rotary_factor": 1.0},
+        layers={**dict.fromkeys(["q_proj", "k_proj", "v_proj"], "qkv_proj")}
+        | dict.fromkeys(["gate_proj", "up_proj"], "gate_up_proj"),
+    ),
+    "gpt2": Family(
+        "GPT2LMHeadModel",
+        dict(zip(SHAPE, (50257, 768, None, 12, 12), strict=False))
+        | {
+            "tie_word_embeddings": True,
+            "hidden_act": "gelu_new",
+            "rms_norm_eps": 1e-5,
+            "max_position_embeddings": 1024,
+        },
+        {"attention_bias": True, "mlp_bias": True, "gated_mlp": False, "norm_type": "layer", "learned_positions": True},
+        {
+            "hidden_size": "n_embd",
+            "intermediate_size": "n_inner",
+            "num_hidden_layers": "n_layer",
+            "num_attention_heads": "n_head",
+            "hidden_act": "activation_function",
+            "rms_norm_eps": "layer_norm_epsilon",
+            "max_position_embeddings": "n_positions",
+        },
+        only={"scale_attn_weights": True},
+        layers={
+            **dict.fromkeys(["q_proj", "k_proj", "v_proj"], "c_attn"),
+            **dict.fromkeys(["o_proj", "down_proj"], "c_proj"),
+            "up_proj": "c_fc",
+            "self_attn": "attn",
+            "input_layernorm": "ln_1",
+            "post_attention_layernorm": "ln_2",
+            "norm": "ln_f",
+            "embed_tokens": "wte",
+            "embed_positions": "wpe",
+            "layers": "h",
+            "model": "transformer",
+        },
+        transposed=True,
+    ),
+    OWN: Family("EasylaunchForCausalLM", {}),
+}

@@ -1,0 +1,87 @@
+"""The files of one model: a folder, or one commit of a repository on the hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from easylaunch.config.units import is_url, shown_path
+from easylaunch.decoding import read_text
+from easylaunch.errors import ConfigError
+
+KEY = "model.pretrained"
+
+
+class ModelFiles:
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name, self.is_local = name, os.path.isabs(name)
+        self.revision = revision
+        """From the first file on, the commit that it came from."""
+        if is_url(name) or (self.is_local and not os.path.isdir(name)):
+            raise ConfigError(f"{KEY}: there is no folder {self}. Give a hub id such as owner/name, a folder or a run.")
+
+    def __str__(self) -> str:
+        return shown_path(self.name)
+
+    def find(self, file: str) -> Path | None:
+        """Downloads it if need be."""
+        if self.is_local:
+            return path if (path := Path(self.name, file)).is_file() else None
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        try:
+            path = Path(hub.hf_hub_download(self.name, file, revision=self.revision))
+        except errors.GatedRepoError:
+            raise ConfigError(
+                f"{KEY}: {self} is gated. Accept its terms at https://huggingface.co/{self}, "
+                "then log in with `hf auth login`, or set HF_TOKEN."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise ConfigError(f"model.revision: {self} has no branch or commit {self.revision!r}. Check it.") from None
+        except errors.RepositoryNotFoundError:
+            raise ConfigError(
+                f"{KEY}: {self} is no folder here, and no model on the hub. Check the name; "
+                "if it is private, log in with `hf auth login`, or set HF_TOKEN."
+            ) from None
+        except errors.EntryNotFoundError:  # Also if the hub is out of reach, and the file is not in its cache.
+            return None
+        except Exception as error:  # The HTTP client has errors of its own.
+            if getattr(getattr(error, "response", None), "status_code", None) == 404:
+                return None
+            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            raise ConfigError(f"{KEY}: {self}/{file} cannot be fetched ({reason}). Try again.") from error
+        self.revision = path.parts[-len(Path(file).parts) - 1]
+        return path
+
+    def table(self, file: str) -> dict[str, Any] | None:
+        if (path := self.find(file)) is None:
+            return None
+        try:
+            if isinstance(content := json.loads(read_text(str(path))), dict):
+                return content
+            reason = "it is not a JSON object"
+        except (OSError, ValueError) as error:
+            reason = str(error)
+        raise ConfigError(f"{self}/{file} cannot be read ({reason}). Mend it, or fetch it again.")
+
+    def weights(self, stem: str) -> list[Path]:
+        """One safetensors file, or the shards that its index names."""
+        if single := self.find(f"{stem}.safetensors"):
+            return [single]
+        if (index := self.table(f"{stem}.safetensors.index.json")) is None:
+            raise self.no_weights(stem)
+        shards = index.get("weight_map")
+        names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
+        if not names or any(os.path.basename(name) != name for name in names):
+            raise ConfigError(f"{self}/{stem}.safetensors.index.json must map weights to files beside it. Mend it.")
+        paths = {name: self.find(name) for name in names}
+        if missing := [name for name, path in paths.items() if path is None]:
+            raise ConfigError(f"{self} lacks {', '.join(missing)}, which its index names. Fetch the whole model.")
+        return list(filter(None, paths.values()))
+
+    def no_weights(self, stem: str) -> ConfigError:
+        return ConfigError(
+            f"{KEY}: {self} has no {stem}.safetensors. Pickled weights, such as pytorch_model.bin, can run code "
+            "and are never loaded. Save the model again with transformers, which writes safetensors."
+        )

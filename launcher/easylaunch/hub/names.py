@@ -1,0 +1,84 @@
+"""Between the decoder's weights, one for each layer, and a family's own names, fusions and orientation."""
+
+import re
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from easylaunch.errors import ConfigError
+from easylaunch.hub.families import FAMILIES
+from easylaunch.hub.tensors import Tensor, Tensors, joined
+from easylaunch.models.settings import Transformer
+from easylaunch.models.transformer import CausalLM
+
+EMBEDDING, HEAD, STACK = "model.embed_tokens.weight", "lm_head.weight", "model.layers."
+_BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)$")
+"""Constants that older files store beside the weights."""
+
+
+def unstacked(tensors: Tensors) -> Tensors:
+    found: Tensors = {}
+    for name, tensor in tensors.items():
+        if name.startswith(STACK):
+            found |= {f"{STACK}{n}.{name.removeprefix(STACK)}": tensor.layer(n) for n in range(tensor.shape[0])}
+        else:
+            found[name] = tensor
+    return found
+
+
+class Names:
+    def __init__(self, shape: Transformer, family: str) -> None:
+        self.family, self._tied = FAMILIES[family], shape.tie_word_embeddings
+        build: Any = CausalLM
+        stored = nnx.to_flat_state(jax.eval_shape(lambda: nnx.state(build(shape, None, nnx.Rngs(0)))))
+        empty = {".".join(map(str, path)): Tensor(leaf.shape, np.zeros) for path, leaf in stored}  # type: ignore[arg-type]
+        self.shapes = {name: tensor.shape for name, tensor in unstacked(empty).items()}
+        self.parts: dict[str, list[str]] = {}
+        """For each of their weights, those of ours that it holds."""
+        order = {layer: rank for rank, layer in enumerate(self.family.layers)}
+        for name in sorted(self.shapes, key=lambda name: order.get(name.split(".")[-2], -1)):
+            self.parts.setdefault(self.theirs(name), []).append(name)
+
+    def theirs(self, name: str) -> str:
+        return ".".join(self.family.layers.get(part, part) for part in name.split("."))
+
+    def is_transposed(self, ours: str) -> bool:
+        return self.family.transposed and ours.startswith(STACK)
+
+    def to_theirs(self, tensors: Tensors) -> Tensors:
+        fused = {name: joined([tensors[part] for part in parts]) for name, parts in self.parts.items()}
+        return {name: x.transposed() if self.is_transposed(self.parts[name][0]) else x for name, x in fused.items()}
+
+    def to_ours(self, tensors: Tensors, where: str) -> Tensors:
+        tensors, found, faults = self._tidied(tensors, where), Tensors(), []
+        for name, parts in self.parts.items():
+            turn = -1 if self.is_transposed(parts[0]) else 1
+            sizes = [self.shapes[part][0] for part in parts]
+            wanted = (sum(sizes), *self.shapes[parts[0]][1:])[::turn]
+            if (tensor := tensors.pop(name, None)) is None or tensor.shape != wanted:
+                faults.append(f"{name} is missing" if tensor is None else f"{name} is {tensor.shape}, not {wanted}")
+                continue
+            tensor = tensor.transposed() if turn < 0 else tensor
+            found |= {part: tensor.rows(sum(sizes[:n]), sum(sizes[: n + 1])) for n, part in enumerate(parts)}
+        if faults := faults + [f"{name} is unexpected" for name in tensors]:
+            more = f", and {len(faults) - 8} more" if len(faults) > 8 else ""
+            raise ConfigError(
+                f"{where}: the weights do not fit its config.json: {', '.join(faults[:8])}{more}. "
+                f"Use a whole {self.family.architecture}."
+            )
+        return found
+
+    def _tidied(self, tensors: Tensors, where: str) -> Tensors:
+        embedding, root = self.theirs(EMBEDDING), self.theirs("model") + "."
+        if embedding.removeprefix(root) in tensors:  # The body was saved alone.
+            tensors = {name if name == HEAD else root + name: tensor for name, tensor in tensors.items()}
+        tensors = {name: tensor for name, tensor in tensors.items() if not _BUFFERS.search(name)}
+        if self._tied and (head := tensors.pop(HEAD, None)):
+            same = tensors.setdefault(embedding, head)
+            if same.shape != head.shape or not all(map(np.array_equal, same.blocks(), head.blocks())):
+                raise ConfigError(
+                    f"{where}: {HEAD} differs from the embedding. Set tie_word_embeddings to false there."
+                )
+        return tensors

@@ -1,0 +1,130 @@
+"""LoRA adapters in PEFT's format. Their layers have the family's names, so some are fused."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from easylaunch.errors import ConfigError, UsageError
+from easylaunch.hub.names import EMBEDDING, HEAD, Names
+from easylaunch.hub.tensors import Tensor, Tensors
+from easylaunch.models.settings import Lora
+
+_ROOT = "base_model.model."
+_ROWS = "token_adapter.trainable_tokens_delta"
+
+
+def merged(base: Tensors, adapter: Tensors, config: dict[str, Any], names: Names, where: str) -> Tensors:
+    """`base` and the result have the family's names. `names` are the result's, which may have an untied head."""
+    adapter = {name.removeprefix(_ROOT).replace(".base_layer.", "."): tensor for name, tensor in adapter.items()}
+    weights, embedding = dict(base), names.theirs(EMBEDDING)
+
+    def layers(ending: str) -> list[str]:
+        found = [name.removesuffix(f".{ending}") for name in adapter if name.endswith(f".{ending}")]
+        if strangers := [layer for layer in found if f"{layer}.weight" not in {*weights, HEAD}]:
+            raise ConfigError(f"{where}: its base model has no layer {strangers[0]}. Check base_model_name_or_path.")
+        return found
+
+    stored = {name: name.replace(".token_adapter.", ".") for name in adapter if not name.endswith(_ROWS)}
+    whole = {plain: adapter.pop(name) for name, plain in stored.items() if plain in {*weights, HEAD}}
+    weights.setdefault(HEAD, weights[embedding])
+    weights |= whole
+    for layer in layers(_ROWS):
+        ids, name = config.get("trainable_token_indices") or [], f"{layer}.weight"
+        ids = _for_layer(ids, layer, []) if isinstance(ids, dict) else ids
+        tied = [HEAD] if name == embedding and HEAD not in base and HEAD not in whole else []
+        rows = adapter.pop(f"{layer}.{_ROWS}").whole()
+        weights |= {one: weights[one].with_rows(ids, rows) for one in (name, *tied) if ids}
+    for down, up in (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")):
+        for layer in (layer for layer in layers(down) if f"{layer}.{up}" in adapter):
+            a, b = (adapter.pop(f"{layer}.{factor}").whole().astype(np.float32) for factor in (down, up))
+            alpha = _for_layer(config.get("alpha_pattern") or {}, layer, config.get("lora_alpha", 8))
+            b, name = b * np.float32(alpha / len(a) ** (0.5 if config.get("use_rslora") else 1)), f"{layer}.weight"
+            a, b = (
+                (b.T, a.T)
+                if "embedding" in down or (name != HEAD and names.is_transposed(names.parts[name][0]))
+                else (a, b)
+            )
+            if (len(b), a.shape[1]) != weights[name].shape:
+                raise ConfigError(f"{where}: {layer} does not fit its base model. Check base_model_name_or_path.")
+            weights[name] = weights[name].plus_product(b, a)
+    if adapter:
+        raise ConfigError(f"{where}: {min(adapter)} is unexpected in a LoRA adapter. Merge it with PEFT instead.")
+    return {name: weights[name] for name in names.parts}
+
+
+def _for_layer(by_pattern: dict[str, Any], layer: str, default: Any) -> Any:
+    return next(
+        (value for pattern, value in by_pattern.items() if re.fullmatch(rf"(.*\.)?({pattern})", layer)), default
+    )
+
+
+def adapter(
+    trained: Tensors, result: Tensors, lora: Lora, token_ids: Sequence[int], names: Names, grown: bool
+) -> tuple[Tensors, dict[str, Any]]:
+    """The adapter's file and config. `trained` is the checkpoint and `result` the merged model, both by our names."""
+    layers = {name.removesuffix(".weight"): parts for name, parts in names.parts.items() if name.endswith(".weight")}
+    embedding, tied = names.theirs(EMBEDDING).removesuffix(".weight"), HEAD not in names.parts
+    layers.setdefault("lm_head", [HEAD])
+    whole = {name.rpartition(".")[0] for name, parts in names.parts.items() if any(map(lora.trains, parts))}
+    # PEFT keeps rows or factors for a layer, never both. A copy of either side of a tie undoes that.
+    both = bool(token_ids) and "lm_head.lora_A" in trained
+    whole |= {embedding, "lm_head"} if grown or both or (tied and embedding in whole) else set()
+    fused = names.to_theirs(result) | {HEAD: result.get(HEAD, result[EMBEDDING])}
+    tensors = {name: tensor for name, tensor in fused.items() if name.rpartition(".")[0] in whole}
+    ranks = {}
+    for layer, parts in layers.items():
+        if layer not in whole and (factors := _fused_factors(trained, parts, lora, result)):
+            tensors |= {
+                f"{layer}.lora_A.weight": Tensor.of(factors[0]),
+                f"{layer}.lora_B.weight": Tensor.of(factors[1]),
+            }
+            ranks[layer] = len(factors[0])
+    if not ranks:
+        raise UsageError("Every adapted layer also trained whole, which PEFT cannot hold. Leave out --adapter.")
+    with_rows = [layer for layer in (embedding, *["lm_head"] * (not tied)) if token_ids and layer not in whole]
+    for layer in with_rows:
+        rows = [fused[f"{layer}.weight"].rows(one, one + 1).whole() for one in token_ids]
+        tensors[f"{layer}.{_ROWS}"] = Tensor.of(np.concatenate(rows))
+    short = {layer: layer.split(".")[-1] for layer in layers}
+    kinds = {short[layer]: rank for layer, rank in ranks.items()}
+    # Where all the layers of a kind are alike, the kind's name serves.
+    ranks = kinds if all(ranks.get(layer) == kinds.get(short[layer]) for layer in layers) else ranks
+    wider = {layer: rank for layer, rank in ranks.items() if rank != lora.rank}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": lora.rank,
+        "lora_alpha": _number(lora.scale * lora.rank),
+        "lora_dropout": lora.dropout,
+        "target_modules": sorted(ranks),
+        "rank_pattern": wider,
+        "alpha_pattern": {layer: _number(lora.scale * rank) for layer, rank in wider.items()},
+        "fan_in_fan_out": names.family.transposed,
+        "modules_to_save": sorted(whole) or None,
+        **({"trainable_token_indices": {short[one]: list(token_ids) for one in with_rows}} if with_rows else {}),
+    }
+    return {_ROOT + name: tensor for name, tensor in tensors.items()}, config
+
+
+def _number(value: float) -> float:
+    return round(value) if abs(value - round(value)) < 1e-9 else value
+
+
+def _fused_factors(
+    trained: Tensors, parts: list[str], lora: Lora, result: Tensors
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Several adapters on the parts of a fused layer are one of their joint rank, with blocks on B's diagonal."""
+    layers = [part.removesuffix("weight") for part in parts]
+    adapted = [layer for layer in layers if f"{layer}lora_A" in trained and lora.adapts(f"{layer}weight")]
+    if not adapted:
+        return None
+
+    def block(layer: str, owner: str) -> np.ndarray:
+        if layer == owner:
+            return trained[f"{layer}lora_B"].whole()
+        return np.zeros((result[f"{layer}weight"].shape[0], lora.rank), np.float32)
+
+    down = np.concatenate([trained[f"{layer}lora_A"].whole() for layer in adapted])
+    return down, np.block([[block(layer, owner) for owner in adapted] for layer in layers])

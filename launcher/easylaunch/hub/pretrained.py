@@ -1,0 +1,233 @@
+"""What `model.pretrained` names: a model, a PEFT adapter or a run. Opening one reads no weights, and imports no JAX."""
+
+import hashlib
+import os
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from easylaunch.caches import cache_root, file_digest
+from easylaunch.config.layers import from_object
+from easylaunch.config.merge import merge
+from easylaunch.config.units import shown_path
+from easylaunch.errors import ConfigError, RunError
+from easylaunch.hub.configs import dropout_rates, read_config, shape_of
+from easylaunch.hub.files import KEY, ModelFiles
+from easylaunch.models.settings import Lora, Transformer, model_name
+from easylaunch.runs.checkpoints import Saved, find_checkpoint
+from easylaunch.runs.folder import CONFIG, RECORD, TOKENIZER
+
+if TYPE_CHECKING:
+    from easylaunch.hub.tensors import Tensors
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json")
+_ADAPTER_KEYS = re.compile(
+    r"peft_.*|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode|r|lora_(alpha|dropout)|bias"
+    r"|(target|exclude)_modules|(rank|alpha|layers)_pattern|layers_to_transform|fan_in_fan_out|use_rslora"
+    r"|modules_to_save|trainable_token_indices|init_lora_weights|megatron_core|qalora_group_size|eva_config"
+)
+
+
+class Pretrained(Protocol):
+    name: str
+    dropout: dict[str, Any]
+    """The rates that its files hold, which a run does not use."""
+
+    @property
+    def shape(self) -> Transformer: ...
+
+    @property
+    def tokenizer(self) -> str | None:
+        """As data.tokenizer would name it."""
+
+    @property
+    def revision(self) -> str | None:
+        """What opens these same weights later."""
+
+    @property
+    def digest(self) -> str:
+        """Of the weights, wherever they lie."""
+
+    def generation(self) -> dict[str, Any]: ...
+
+    def tensors(self) -> "Tensors":
+        """By the decoder's names, one for each layer."""
+
+
+def open_pretrained(name: str, revision: str | None = None, ignored: Collection[str] = ()) -> Pretrained:
+    if any(os.path.isfile(os.path.join(folder, RECORD)) for folder in (name, name.rsplit("@", 1)[0])):
+        saved = find_checkpoint(name if os.path.isdir(name) or not revision else name.rsplit("@", 1)[0])
+        return Run(find_checkpoint(f"{saved.folder.path}@{revision}") if revision else saved, name)
+    files = ModelFiles(name, revision)
+    if (config := files.table("config.json")) is not None:
+        return Model(files, config, ignored)
+    if (config := files.table("adapter_config.json")) is not None:
+        return Adapter(files, config, ignored)
+    if files.is_local:
+        raise ConfigError(f"{KEY}: {files} has no config.json. Give a folder from save_pretrained or export, or a run.")
+    raise ConfigError(
+        f"{KEY}: {files} is no folder here, and the hub gives no config.json. Check the name and network."
+    )
+
+
+def reopen(name: str, pin: dict[str, Any], ignored: Collection[str] = ()) -> Pretrained:
+    """The base that a run recorded as `pin`, from where it is now."""
+    base = open_pretrained(name, pin["revision"] if name == pin["name"] else None, ignored)
+    if base.digest != pin["digest"]:
+        raise RunError(
+            f"{KEY}: the weights of {shown_path(name)} are not those that the run started from, "
+            f"in {shown_path(pin['name'])}. Give the original."
+        )
+    return base
+
+
+def pinned(base: Pretrained) -> dict[str, Any]:
+    return {"name": base.name, "revision": base.revision, "digest": base.digest, "generation": base.generation()}
+
+
+def stop_ids(generation: dict[str, Any], another: int | None) -> list[int]:
+    earlier = generation.get("eos_token_id")
+    ids = [*(earlier if isinstance(earlier, list) else [earlier]), another]
+    return list(dict.fromkeys(one for one in ids if one is not None))
+
+
+def _hash(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+class Model:
+    stem = "model"
+
+    def __init__(self, files: ModelFiles, config: dict[str, Any], ignored: Collection[str]) -> None:
+        self.files, self.name, self.config = files, files.name, config
+        self.shape, self.dropout = read_config(config, f"{files}/config.json", ignored), dropout_rates(config)
+        if files.is_local:
+            self.paths  # noqa: B018  Missing weights show at once.
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        return self.files.weights(self.stem)
+
+    @cached_property
+    def tokenizer(self) -> str | None:
+        return self.name if any(map(self.files.find, _TOKENIZER_FILES)) else None
+
+    @property
+    def revision(self) -> str | None:
+        return None if self.files.is_local else self.files.revision
+
+    @cached_property
+    def digest(self) -> str:
+        return self.revision or _hash(*(file_digest(str(path), cache_root()) for path in self.paths))
+
+    def generation(self) -> dict[str, Any]:
+        ids = {key: value for key, value in self.config.items() if key.endswith("_token_id") and value is not None}
+        return ids | (self.files.table("generation_config.json") or {})
+
+    def tensors(self) -> "Tensors":
+        from easylaunch.hub.names import Names
+        from easylaunch.hub.tensors import from_safetensors
+
+        return Names(self.shape, self.shape.family or "").to_ours(from_safetensors(self.paths), str(self.files))
+
+
+class Adapter(Model):
+    """Its base model, with the adapter merged in."""
+
+    stem = "adapter_model"
+
+    def __init__(self, files: ModelFiles, config: dict[str, Any], ignored: Collection[str]) -> None:
+        from easylaunch.hub.tensors import from_safetensors
+
+        self.files, self.name, self.config = files, files.name, config
+        unknown = [key for key, value in config.items() if value and not _ADAPTER_KEYS.fullmatch(key)]
+        unknown += ["peft_type"] * (config.get("peft_type") != "LORA")
+        # The other ways to start an adapter also change its base.
+        unknown += ["init_lora_weights"] * (
+            config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva")
+        )
+        unknown += ["base_model_name_or_path"] * (not isinstance(base := config.get("base_model_name_or_path"), str))
+        if unknown := [key for key in unknown if key not in ignored] or ["base_model_name_or_path"] * (not base):
+            fault = f"{unknown[0]} = {repr(config.get(unknown[0]))[:60]} is not implemented"
+            raise ConfigError(
+                f"{files}/adapter_config.json: {fault}. Merge the adapter with PEFT, and give the result."
+            )
+        base = model_name(str(base))
+        if os.path.isfile(os.path.join(base, "adapter_config.json")) and os.path.samefile(base, self.name):
+            raise ConfigError(f"{files}/adapter_config.json names itself as its base. Mend base_model_name_or_path.")
+        self.base = open_pretrained(base, config.get("revision"), ignored)
+        self.adapter, self.dropout = from_safetensors(self.paths), self.base.dropout | dropout_rates(config)
+        ends = [name for name in self.adapter if re.search(r"\.(lm_head|embed_tokens|wte)\.", name)]
+        tied = self.base.shape.tie_word_embeddings and all("token_adapter" in name for name in ends)
+        rows = [self.adapter[name].shape[0] for name in ends if name.endswith(".weight") and "lora_" not in name]
+        self.shape = replace(
+            self.base.shape, tie_word_embeddings=tied, vocab_size=[*rows, self.base.shape.vocab_size][0]
+        )
+
+    @cached_property
+    def tokenizer(self) -> str | None:
+        return super().tokenizer or self.base.tokenizer
+
+    @cached_property
+    def digest(self) -> str:
+        return _hash(super().digest, self.base.digest, sorted(self.config.items()))
+
+    def generation(self) -> dict[str, Any]:
+        return self.base.generation() | super().generation()
+
+    def tensors(self) -> "Tensors":
+        from easylaunch.hub.configs import write_config
+        from easylaunch.hub.names import Names
+        from easylaunch.hub.peft import merged
+
+        family = self.shape.family or write_config(self.shape)[0]
+        base, names = Names(self.base.shape, family).to_theirs(self.base.tensors()), Names(self.shape, family)
+        return names.to_ours(merged(base, self.adapter, self.config, names, str(self.files)), str(self.files))
+
+
+class Run:
+    """A checkpoint, with its adapter merged in. None of the run's own code is needed."""
+
+    def __init__(self, saved: Saved, name: str, base: str | None = None) -> None:
+        """`base` is where the adapter's base model is now, if it has moved."""
+        self.saved, self.name, self.revision = saved, name, str(saved.step)
+        self.config, self.record = saved.folder.saved_config(), saved.folder.record() or {}
+        self.lora = merge(Lora, [from_object(self.config.get("lora", {}))]).config
+        self.digest, self.dropout = _hash(self.record.get("id"), saved.step), dict[str, Any]()
+        self.tokenizer = str(saved.folder.path / TOKENIZER) if saved.folder.has(TOKENIZER) else "bytes"
+        self.is_transformer = self.config["model"]["type"] == "transformer"
+        self._base = base
+
+    @cached_property
+    def trained_shape(self) -> Transformer:
+        if not self.is_transformer:
+            raise ConfigError(f"{KEY}: {self.saved.folder} has a model of its own. Start from it with train.fork_from.")
+        rows = self.saved.facts()["shapes"]["weights"].get("model.embed_tokens.weight", [None])[0]
+        table = {"vocab_size": rows, "max_position_embeddings": self.config["data"].get("seq_len", 2048)}
+        return shape_of(table | self.config["model"], f"{self.saved.folder}/{CONFIG}")
+
+    @cached_property
+    def shape(self) -> Transformer:
+        untied = "lm_head.lora_A" in self.saved.facts()["shapes"]["weights"]
+        return replace(self.trained_shape, tie_word_embeddings=False) if untied else self.trained_shape
+
+    def base(self) -> Pretrained:
+        model = self.config["model"]
+        return reopen(self._base or model["pretrained"], self.record["base"], model.get("ignore_options", ()))
+
+    def generation(self) -> dict[str, Any]:
+        """The base's settings, and a stop at whatever ends a turn in the template that was trained."""
+        base, ending = self.record.get("base", {}), self.record.get("end_of_turn")
+        inherited = base.get("generation", {}).items()
+        config = {key: value for key, value in inherited if base["same_tokenizer"] or not key.endswith("_token_id")}
+        if isinstance(ending, str):
+            return config | {"stop_strings": [ending]}
+        return config | {"eos_token_id": stop_ids(config, ending)}
+
+    def tensors(self) -> "Tensors":
+        from easylaunch.hub.checkpoint import merged_tensors
+
+        return merged_tensors(self)

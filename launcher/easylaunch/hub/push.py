@@ -1,0 +1,51 @@
+"""Uploads an export to the hub."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import huggingface_hub as hub
+
+from easylaunch.errors import Error, UsageError
+from easylaunch.hub.writing import MODEL_FILES
+
+
+@contextlib.contextmanager
+def _reaching(repository: str, kind: type[Error], advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # The HTTP client has errors of its own.
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise kind(f"--push {repository} failed ({reason}). {advice}") from error
+
+
+def check_repository(repository: str, public: bool, overwrite: bool) -> str:
+    """Before anything is written. Gives the full name."""
+    with _reaching(repository, UsageError, "Give owner/name, and log in with `hf auth login` or set HF_TOKEN."):
+        hub.utils.validate_repo_id(repository)
+        api = hub.HfApi()
+        user = api.whoami()["name"]
+        repository = repository if "/" in repository else f"{user}/{repository}"
+        if api.repo_exists(repository):
+            about = api.model_info(repository)
+            if not about.private and not public:
+                raise UsageError(f"{repository} exists, and is public. Add --public, or give another name.")
+            if not overwrite and any(file.rfilename != ".gitattributes" for file in about.siblings or ()):
+                raise UsageError(f"{repository} holds files. Give another name, or replace its model with --overwrite.")
+    return repository
+
+
+def push(folder: Path, files: list[str], repository: str, public: bool) -> None:
+    """In one commit, which also removes the files of an earlier model."""
+    with _reaching(repository, Error, f"The export is whole, in {folder}: upload that with `hf upload`."):
+        api = hub.HfApi()
+        api.create_repo(repository, private=not public, exist_ok=True)
+        api.upload_folder(
+            repo_id=repository,
+            folder_path=folder,
+            allow_patterns=files,
+            delete_patterns=list(MODEL_FILES),
+            commit_message="Upload a model trained with easylaunch",
+        )

@@ -1,0 +1,119 @@
+"""Weights that are read only when asked for, and then only the slice that is wanted."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  It teaches NumPy the name bfloat16.
+import numpy as np
+import safetensors
+
+from easylaunch.config.units import shown_path
+from easylaunch.errors import ConfigError
+
+Index = tuple[slice, ...]
+"""One slice for each axis, with a start and a stop."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    read: Callable[[Index], np.ndarray]
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Tensor":
+        return cls(array.shape, array.__getitem__)
+
+    def whole(self) -> np.ndarray:
+        return self.read(tuple(slice(0, size) for size in self.shape))
+
+    def transposed(self) -> "Tensor":
+        return Tensor(self.shape[::-1], lambda index: self.read(index[::-1]).T)
+
+    def rows(self, start: int, stop: int) -> "Tensor":
+        def read(index: Index) -> np.ndarray:
+            return self.read((slice(start + index[0].start, start + index[0].stop), *index[1:]))
+
+        return Tensor((stop - start, *self.shape[1:]), read)
+
+    def layer(self, number: int) -> "Tensor":
+        return Tensor(self.shape[1:], lambda index: self.read((slice(number, number + 1), *index))[0])
+
+    def rounded(self, dtype: str) -> "Tensor":
+        return Tensor(self.shape, lambda index: self.read(index).astype(dtype, copy=False))
+
+    def plus_product(self, left: np.ndarray, right: np.ndarray) -> "Tensor":
+        def read(index: Index) -> np.ndarray:
+            *layers, rows, columns = index
+            return self.read(index) + left[(*layers, rows)] @ right[(*layers, slice(None), columns)]
+
+        return Tensor(self.shape, read)
+
+    def with_rows(self, ids: Sequence[int], rows: np.ndarray) -> "Tensor":
+        def read(index: Index) -> np.ndarray:
+            block = self.read(index).astype(np.float32)
+            for number, row in zip(ids, rows, strict=True):
+                if index[0].start <= number < index[0].stop:
+                    block[number - index[0].start] = row[index[1]]
+            return block
+
+        return Tensor(self.shape, read)
+
+    def blocks(self) -> Iterable[np.ndarray]:
+        """A matrix, a few rows at a time."""
+        return (self.rows(at, min(at + 4096, self.shape[0])).whole() for at in range(0, self.shape[0], 4096))
+
+
+Tensors = dict[str, Tensor]
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Along the first axis."""
+    bounds = list(itertools.pairwise([0, *itertools.accumulate(part.shape[0] for part in parts)]))
+
+    def read(index: Index) -> np.ndarray:
+        wanted = [(max(index[0].start, start) - start, min(index[0].stop, stop) - start) for start, stop in bounds]
+        found = [part.read((slice(a, b), *index[1:])) for part, (a, b) in zip(parts, wanted, strict=True) if a < b]
+        return found[0] if len(found) == 1 else np.concatenate(found, dtype=np.float32)
+
+    return parts[0] if len(parts) == 1 else Tensor((bounds[-1][1], *parts[0].shape[1:]), read)
+
+
+def grown(matrix: Tensor, count: int) -> Tensor:
+    """With `count` more rows, each the mean of those that it has."""
+
+    def read(index: Index) -> np.ndarray:
+        mean = sum(block.astype(np.float64).sum(0) for block in matrix.blocks()) / matrix.shape[0]
+        return np.broadcast_to(mean, (count, *matrix.shape[1:]))[index].astype(np.float32)
+
+    return joined([matrix, Tensor((count, *matrix.shape[1:]), read)]) if count else matrix
+
+
+def from_safetensors(paths: Iterable[Path]) -> Tensors:
+    found: Tensors = {}
+    for path in paths:
+        with _opened(path) as file:
+            for name in file.keys():  # noqa: SIM118
+                if name in found:
+                    raise ConfigError(f"{shown_path(str(path))} holds {name}, and so does another shard. Remove one.")
+                about = file.get_slice(name)
+                found[name] = Tensor(tuple(about.get_shape()), partial(_read, path, name, about.get_dtype()))
+    return found
+
+
+def _opened(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, "numpy")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ConfigError(f"{shown_path(str(path))} is damaged ({error}). Fetch it again.") from None
+
+
+def _read(path: Path, name: str, kind: str, index: Index) -> np.ndarray:
+    if kind not in ("F64", "F32", "F16", "BF16"):
+        raise ConfigError(f"{shown_path(str(path))}: {name} is quantized, as {kind}. Use the unquantized model.")
+    # The file is mapped anew each time. One mapping would keep every page that has been read.
+    with _opened(path) as file:
+        return np.asarray(file.get_slice(name)[index] if index else file.get_tensor(name))

@@ -1,0 +1,92 @@
+"""Settings that follow from others: the kind of the data, its objective, and a pretrained model's shape."""
+
+import contextlib
+from dataclasses import asdict
+from typing import Any
+
+from easylaunch.config.fields import fields_of, given
+from easylaunch.config.layers import Entry, Source, from_object
+from easylaunch.config.merge import Given, Resolved
+from easylaunch.config.render import toml_value
+from easylaunch.config.tree import with_value
+from easylaunch.config.values import Words, coerce, plain
+from easylaunch.data.settings import Locations, Preference
+from easylaunch.errors import ConfigError
+from easylaunch.hub.families import SHAPE
+from easylaunch.models.settings import Transformer
+from easylaunch.schema import Config
+
+
+def last_given(layers: list[Entry], section: str, key: str) -> Any:
+    """What the highest layer that has the key wrote, unchecked. None if no layer has it."""
+    for layer in reversed(layers):
+        table = (layer.table or {}).get(section)
+        if table and key == "type" and table.instance is not None:
+            return type(table.instance)
+        for name, entry in ((table and table.table) or {}).items():
+            if str(name).replace("-", "_") == key:
+                return entry.bare()
+    return None
+
+
+def implied_types(layers: list[Entry]) -> Entry:
+    """A lowest layer. Types decide which keys there are, so they are needed before the merge."""
+    implied: dict[str, Any] = {}
+    kind = last_given(layers, "data", "type")
+    if kind is None and (kind := _kind_of_data(layers)):
+        implied["data"] = {"type": kind}
+    kind = " ".join(kind) if isinstance(kind, Words) else kind
+    is_pairs = issubclass(kind, Preference) if isinstance(kind, type) else str(kind).lower() == "preference"
+    if is_pairs and last_given(layers, "objective", "type") is None:
+        implied["objective"] = {"type": "dpo"}
+    return from_object(implied, lambda key: Source(note="the data"))
+
+
+def _kind_of_data(layers: list[Entry]) -> str | None:
+    from easylaunch.data.recognition import kind_at
+
+    if (columns := last_given(layers, "data", "columns")) is not None:
+        pairs = [word.split("=") for word in columns] if isinstance(columns, Words) else []
+        parts = set(columns) if isinstance(columns, dict) else {pair[0] for pair in pairs if len(pair) == 2}
+        return (
+            "preference" if parts & {"chosen", "rejected"} else "chat" if parts & {"messages", "completion"} else None
+        )
+    with contextlib.suppress(ValueError):
+        for key in ("path", "eval_path"):
+            if isinstance(paths := coerce(last_given(layers, "data", key), Locations), str | tuple) and paths:
+                return kind_at(paths if isinstance(paths, str) else paths[0])
+    return None
+
+
+def add_pretrained(resolved: Resolved[Config]) -> None:
+    """Fills in the shape and the tokenizer. They count as not set, so they follow if the model is changed."""
+    model = resolved.config.model
+    if not isinstance(model, Transformer) or not model.pretrained:
+        return
+    from easylaunch.hub.configs import contradictions
+    from easylaunch.hub.pretrained import open_pretrained
+
+    if model.revision and model.pretrained.startswith("/"):
+        raise ConfigError("model.revision is for a model on the hub. Remove it; a run's step is named as RUN@STEP.")
+    base = open_pretrained(model.pretrained, model.revision, model.ignore_options)
+    shape = with_value(base.shape, ("vocab_size",), (base.shape.vocab_size or 0) + model.new_tokens)
+    source = Source(note=base.name)
+    if wrong := contradictions(model, shape) + ["family"] * (model.family not in (None, shape.family)):
+        raise ConfigError(*(_contradiction(resolved, key, shape) for key in wrong))
+    values = {("model", key): getattr(shape, key) for key in (*SHAPE, "family")}
+    if "tokenizer" in fields_of(type(resolved.config.data)) and "tokenizer" not in given(resolved.config.data):
+        values["data", "tokenizer"] = base.tokenizer or "bytes"
+        if not base.tokenizer:
+            resolved.notices.append(f"{source} has no tokenizer, so text is read as bytes. Set data.tokenizer.")
+    for key, value in values.items():
+        resolved.config = with_value(resolved.config, key, value)
+        if value is not None:
+            resolved.history.setdefault(key, []).insert(0, Given(value, source))
+
+
+def _contradiction(resolved: Resolved[Config], key: str, shape: Transformer) -> str:
+    model, history = resolved.config.model, resolved.history
+    source = next(found[-1].source for name, found in history.items() if name[:2] == ("model", key))
+    mine, theirs = (toml_value(plain(asdict(one)[key])) for one in (model, shape))
+    advice = "Remove the key" + (", or use model.new_tokens" if key == "vocab_size" else "")
+    return f"{source}: model.{key} = {mine} contradicts model.pretrained, which has {theirs}. {advice}."

@@ -1,0 +1,68 @@
+"""From a model and a batch of tokens to log-probabilities. A model with an `output_matrix` never forms its logits."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, per_shard, usable
+from easylaunch_kernels import CrossEntropy, cross_entropy, token_log_probs
+
+
+def log_probs(model: Any, batch: dict[str, Array]) -> Array:
+    """Of each target, and 0 outside the mask."""
+    if not _has_head(model):
+        picked, log_z, _ = _from_logits(model, batch)
+        return (picked - log_z) * batch["mask"]
+
+    def shard(hidden: Array, head: Array, targets: Array, mask: Array, skips: bool, cap: float | None) -> Array:
+        return token_log_probs(hidden, head, targets, wanted=mask if skips else None, soft_cap=cap) * mask
+
+    return _on_shards(shard, model, batch)
+
+
+def summed_cross_entropy(model: Any, batch: dict[str, Array], z_loss: float, sparse: bool) -> CrossEntropy:
+    """`sparse`: many tokens lie outside the mask, so skipping them is worth a sort."""
+    if not _has_head(model):
+        mask, (picked, log_z, peak) = batch["mask"], _from_logits(model, batch)
+        nll, z = jnp.sum(mask * (log_z - picked)), z_loss * jnp.sum(mask * jnp.square(log_z))
+        return CrossEntropy(nll + z, nll, z, jnp.sum(mask * (picked >= peak)))
+
+    def shard(hidden: Array, head: Array, targets: Array, mask: Array, skips: bool, cap: float | None) -> CrossEntropy:
+        sums = cross_entropy(hidden, head, targets, mask, z_loss=z_loss, soft_cap=cap, sparse=sparse and skips)
+        return jax.tree.map(lambda total: total[None, None], sums)
+
+    return jax.tree.map(jnp.sum, _on_shards(shard, model, batch))
+
+
+def _has_head(model: Any) -> bool:
+    return hasattr(model, "hidden_states") and hasattr(model, "output_matrix")
+
+
+def _call(function: Any, batch: dict[str, Array]) -> Array:
+    """Passes a model whichever of the optional arguments it names."""
+    offered = {"positions": batch.get("positions"), "segments": batch.get("segments"), "keys": batch.get("rng")}
+    wanted = inspect.signature(function).parameters
+    return function(batch["inputs"], **{name: value for name, value in offered.items() if name in wanted})
+
+
+def _on_shards(shard: Callable[..., Any], model: Any, batch: dict[str, Array]) -> Any:
+    """Each device cuts its own rows into chunks, so the head is gathered once, not once for each chunk."""
+    hidden, head = _call(model.hidden_states, batch), constrain(model.output_matrix(), FEATURES, None)
+    rows = PartitionSpec(usable(ROWS, len(hidden)), usable(TOKENS, hidden.shape[1]))
+    # Devices may skip different chunks only if a chunk needs no word between them.
+    skips = all(axis in tuple(rows) or not usable(axis) for axis in (ROWS, TOKENS, FEATURES))
+    cap = getattr(model, "logit_soft_cap", None)
+    run = per_shard(lambda *arrays: shard(*arrays, skips, cap), (rows, PartitionSpec(), rows, rows), rows)
+    return run(hidden, head, batch["targets"], batch["mask"])
+
+
+def _from_logits(model: Any, batch: dict[str, Array]) -> tuple[Array, Array, Array]:
+    """The target's logit, the log of the softmax's denominator, and the highest logit."""
+    logits = _call(model, batch).astype(jnp.float32)
+    picked = jnp.take_along_axis(logits, batch["targets"][..., None], -1)[..., 0]
+    return picked, jax.nn.logsumexp(logits, -1), logits.max(-1)

@@ -1,0 +1,85 @@
+"""Objectives over pairs of a chosen and a rejected answer.
+
+A row's segments 1 and 2 are its first pair, chosen then rejected, 3 and 4 its second, and so on. `pairs` has a place
+for each pair that a row can hold.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from easylaunch.errors import DataError
+from easylaunch.objectives.head import log_probs
+from easylaunch.objectives.settings import DPO
+
+
+class Answers(NamedTuple):
+    """[rows, pairs, 2]"""
+
+    log_probs: Array
+    tokens: Array
+
+    def over_pairs(self, values: Array) -> tuple[Array, Array]:
+        real = self.tokens.all(-1)
+        return jnp.sum(jnp.where(real, values, 0)), real.sum()
+
+    def report(self, rewards: Array) -> dict[str, Any]:
+        values = {
+            "chosen_logp": self.log_probs[..., 0],
+            "rejected_logp": self.log_probs[..., 1],
+            "reward_margin": _margin(rewards),
+            "reward_accuracy": _margin(rewards) > 0,
+        }
+        return {name: self.over_pairs(value) for name, value in values.items()}
+
+
+def _answers(model: Any, batch: dict[str, Array]) -> Answers:
+    if missing := [key for key in ("inputs", "targets", "mask", "segments", "pairs") if key not in batch]:
+        raise DataError(f"The objective needs pairs, but the rows lack {', '.join(missing)}. Use data.type preference.")
+    numbers = 1 + jnp.arange(2 * batch["pairs"].shape[1]).reshape(-1, 2)
+    inside = batch["segments"][:, :, None, None] == numbers
+    return Answers(*(jnp.where(inside, x[..., None, None], 0).sum(1) for x in (log_probs(model, batch), batch["mask"])))
+
+
+def _margin(values: Array) -> Array:
+    return values[..., 0] - values[..., 1]
+
+
+@dataclass(frozen=True)
+class DirectPreference:
+    settings: DPO
+
+    @property
+    def prepares_each_batch(self) -> bool:
+        return self.settings.reference == "live"
+
+    def prepare(self, model: Any, batch: dict[str, Array]) -> dict[str, Array]:
+        return {"reference": _answers(model, batch).log_probs}
+
+    def __call__(self, model: Any, batch: dict[str, Array]) -> dict[str, Any]:
+        answers, beta, noise = _answers(model, batch), self.settings.beta, self.settings.label_smoothing
+        rewards = beta * (answers.log_probs - batch["reference"])
+        margin = _margin(rewards)
+        if self.settings.loss_type == "ipo":
+            losses = jnp.square((margin - 0.5) / beta)
+        elif self.settings.loss_type == "hinge":
+            losses = jax.nn.relu(1 - margin)
+        else:
+            losses = -(1 - noise) * jax.nn.log_sigmoid(margin) - noise * jax.nn.log_sigmoid(-margin)
+        return {"loss": answers.over_pairs(losses), **answers.report(rewards)}
+
+
+def log_odds(log_p: Array) -> Array:
+    """log(p / (1 − p)). A certain answer counts as very nearly certain, which keeps it and its gradient finite."""
+    return log_p - jnp.log(-jnp.expm1(jnp.minimum(log_p, -1e-10)))
+
+
+def odds_ratio(model: Any, batch: dict[str, Array], beta: float) -> dict[str, Any]:
+    answers = _answers(model, batch)
+    means = answers.log_probs / jnp.maximum(answers.tokens, 1)
+    nll = -answers.log_probs[..., 0].sum(), answers.tokens[..., 0].sum()
+    penalty = answers.over_pairs(-beta * jax.nn.log_sigmoid(_margin(log_odds(means))))
+    return {"loss": [nll, penalty], "nll": nll, **answers.report(beta * means)}

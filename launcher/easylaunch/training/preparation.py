@@ -1,0 +1,106 @@
+"""An objective's preparation pass: what its `prepare` computes from each row, with the run's starting weights."""
+
+import collections
+import contextlib
+import hashlib
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from easylaunch.data.batches import evaluation_batches
+from easylaunch.data.rows import Batch, Rows
+from easylaunch.errors import RunError
+from easylaunch.parallel.layout import Layout, Weights, shardings
+from easylaunch.parallel.pieces import batch_sharding, mapped
+from easylaunch.reporting.log import Log
+from easylaunch.runs.folder import PREPARED, RunFolder
+from easylaunch.training.compiling import Compiler, Program
+from easylaunch.training.run import RUN_AHEAD
+
+
+@dataclass(frozen=True)
+class PreparedRows:
+    rows: Rows
+    extra: Callable[[np.ndarray, Batch], Batch]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, indices: np.ndarray) -> Batch:
+        batch = self.rows.take(indices)
+        return batch | self.extra(indices, batch)
+
+
+class Preparation:
+    """`weights` is called only if there is something to compute. Results that `folder` holds are used as they are."""
+
+    def __init__(
+        self, compiler: Compiler, objective: Any, layout: Layout, batch_size: int, micro_batches: int, log: Log
+    ) -> None:
+        def prepare(batch: Batch, weights: Weights) -> Batch:
+            return mapped(
+                lambda weights, rows: objective.prepare(layout.model(weights), rows),
+                weights,
+                batch,
+                layout.mesh,
+                micro_batches,
+            )
+
+        self._rows, self._batch_size, self._log = batch_sharding(layout.mesh), batch_size, log
+        self._program = Program(compiler, prepare, in_shardings=(self._rows, shardings(layout.shapes)))
+        self.is_live = getattr(objective, "prepares_each_batch", False)
+        self.unsaved: dict[str, Batch] = {}
+
+    def __call__(self, rows: Rows, weights: Callable[[], Weights], folder: RunFolder | None) -> Rows:
+        if self.is_live:
+            kept = weights()
+            return PreparedRows(
+                rows, lambda _, batch: self._launch(batch | {"valid": np.ones(self._batch_size, bool)}, kept)
+            )
+        name = f"{PREPARED}/{_digest(rows)[:32]}.npz"
+        values = _stored(folder, name) if folder else None
+        if values is None:
+            values = self.unsaved[name] = self._whole(rows, weights())
+        return PreparedRows(rows, lambda indices, _: {key: array[indices] for key, array in values.items()})
+
+    def save(self, folder: RunFolder) -> None:
+        while self.unsaved:
+            (name, values), content = self.unsaved.popitem(), io.BytesIO()
+            np.savez(content, allow_pickle=False, **values)
+            try:
+                folder.write(name, content.getvalue())
+            except OSError as error:
+                raise RunError(f"{folder}/{name} cannot be written: {error.strerror}. Make room.") from None
+
+    def _launch(self, batch: Batch, weights: Weights) -> Batch:
+        return dict(self._program(jax.device_put(batch, self._rows), weights))
+
+    def _whole(self, rows: Rows, weights: Weights) -> Batch:
+        done, in_flight = [], collections.deque[Batch]()
+        with self._log.task("Preparing the objective", len(rows)) as advance:
+            for batch in evaluation_batches(rows, self._batch_size, None):
+                in_flight.append(self._launch(batch, weights))
+                if len(in_flight) > RUN_AHEAD:
+                    done.append(jax.device_get(in_flight.popleft()))
+                advance(self._batch_size)
+        done += jax.device_get(list(in_flight))
+        return {key: np.concatenate([part[key] for part in done])[: len(rows)] for key in done[0]}
+
+
+def _digest(rows: Rows) -> str:
+    if known := getattr(rows, "digest", None):
+        return str(known)
+    digest = hashlib.sha256()
+    for batch in evaluation_batches(rows, 256, None):
+        digest.update(b"".join(np.ascontiguousarray(batch[key]).tobytes() for key in sorted(batch)))
+    return digest.hexdigest()
+
+
+def _stored(folder: RunFolder, name: str) -> Batch | None:
+    with contextlib.suppress(Exception):  # Absent or damaged, it is computed again.
+        return dict(np.load(io.BytesIO(folder.read(name))))
+    return None
