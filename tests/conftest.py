@@ -43,6 +43,14 @@ def devices(monkeypatch):
 
 
 @pytest.fixture
+def quick_compiles():
+    """For tiny models that are compiled once and hardly run."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs the command in this process. Gives the status, standard output and standard error."""
 

@@ -105,7 +105,7 @@ def fine_tune(base, run_dir="run", **sections):
         "optimizer": {"lr": 0.03},
         "scheduler": {"type": "constant"},
         "log": {"tensorboard": False},
-        "model": {"pretrained": str(base), "scan_layers": True},
+        "model": {"pretrained": str(base), "scan_layers": True, "attention": "vanilla"},
     }
     merged = {name: usual.get(name, {}) | sections.get(name, {}) for name in usual | sections}
     return easylaunch.train(merged | {"run_dir": run_dir})

@@ -17,7 +17,7 @@ from easylaunch.hub.tensors import Tensor
 from easylaunch.objectives.next_token import next_token
 from reference import FAMILIES, IDS, fine_tune, load_model, our_logits, our_model, save_model, their_logits
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 
 
 def assert_close(ours, theirs):
@@ -32,7 +32,8 @@ def test_logits_and_gradients_match_and_so_does_an_export_after_training(family)
     ids = np.random.default_rng(1).integers(271, size=(2, 256 if family == "llama" else 45))
     output = model(torch.tensor(ids), labels=torch.tensor(ids))
     output.loss.backward()
-    layout, weights = our_model(model={"pretrained": "base", "scan_layers": True})
+    attention = "blockwise" if family == "gemma2" else "vanilla"
+    layout, weights = our_model(model={"pretrained": "base", "scan_layers": True, "attention": attention})
 
     def loss(weights):
         batch = {"inputs": ids[:, :-1], "targets": ids[:, 1:], "mask": np.ones_like(ids[:, 1:])}

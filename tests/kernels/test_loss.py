@@ -65,3 +65,25 @@ def test_a_widening_projection_has_the_plain_products_gradients():
 def test_the_kernels_import_nothing_of_the_launcher():
     code = "import sys, easylaunch_kernels; assert 'easylaunch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.3, 1.0])
+def test_skipping_tokens_and_a_soft_cap_match_whole_logits(share):
+    draw = np.random.default_rng(0)
+    hidden, head = draw.normal(size=(2, 19, 8)).astype("float32"), draw.normal(size=(33, 8)).astype("float32")
+    targets, mask = draw.integers(33, size=(2, 19)), draw.random((2, 19)) < share
+    options, slopes = {"soft_cap": 2.0, "chunk_size": 5}, draw.normal(size=(2, 19))
+
+    def plain(hidden, head):
+        log_probs = jax.nn.log_softmax(2 * jnp.tanh(hidden @ head.T / 2))
+        return mask * jnp.take_along_axis(log_probs, targets[..., None], -1)[..., 0]
+
+    for ours, theirs in (
+        (lambda *x: cross_entropy(*x, targets, mask, sparse=True, **options).total, lambda *x: -plain(*x).sum()),
+        (
+            lambda *x: (slopes * token_log_probs(*x, targets, wanted=mask, **options)).sum(),
+            lambda *x: (slopes * plain(*x)).sum(),
+        ),
+    ):
+        found, expected = (jax.jit(jax.value_and_grad(one, (0, 1)))(hidden, head) for one in (ours, theirs))
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)

@@ -11,10 +11,14 @@ from easylaunch.decoding import read_text
 from easylaunch.errors import ConfigError, DataError
 
 
+def packaged_root() -> Path:
+    package = Path(__file__).parents[1]
+    return package / "packaged" if (package / "packaged").is_dir() else package.parents[1]
+
+
 def packaged() -> dict[str, Path]:
     """The configs and recipes that come with easylaunch, by name."""
-    package = Path(__file__).parents[1]
-    root = package / "packaged" if (package / "packaged").is_dir() else package.parents[1]
+    root = packaged_root()
     return {path.stem: path for path in [*sorted(root.glob("configs/*.toml")), *sorted(root.glob("recipes/*.py"))]}
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from easylaunch.caches import file_digest
+from easylaunch.config.files import packaged_root
 from easylaunch.config.units import is_url, shown_path
 from easylaunch.data import readers
 from easylaunch.data.locations import expand, format_of, is_hub_dataset
@@ -19,6 +20,7 @@ from easylaunch.decoding import text_chunks
 from easylaunch.errors import DataError
 
 PYDOC = "pydoc://topics"
+EXAMPLES = "examples://"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ def find_sources(path: Any, key: str, cache: Path, *, split: str, **hub: str | N
     for one in [path] if isinstance(path, str) else path:
         if one == PYDOC:
             found.append(_pydoc())
+        elif one.startswith(EXAMPLES):
+            examples = expand(str(packaged_root() / "recipes/examples" / one.removeprefix(EXAMPLES)), key)
+            found += [_file(file, EXAMPLES + os.path.basename(file), cache) for file in examples]
         elif is_url(one):
             found += [_file(_download(url, key, cache), url, cache) for url in _remote_files(one, key)]
         elif is_hub_dataset(one):

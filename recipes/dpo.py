@@ -1,0 +1,14 @@
+"""Teach SmolLM2-135M-Instruct a preference with DPO and LoRA. Give your own pairs with --data.path."""
+
+from easylaunch import DPO, AdamW, Config, Linear, Logging, Lora, Preference, Train, Transformer
+
+config = Config(
+    model=Transformer(pretrained="HuggingFaceTB/SmolLM2-135M-Instruct"),
+    data=Preference(path="examples://pairs.jsonl", seq_len=512, eval_fraction=0.2),
+    objective=DPO(beta=0.1),
+    lora=Lora(rank=16),
+    optimizer=AdamW(lr=1e-4, weight_decay=0),
+    scheduler=Linear(min_lr_factor=0),
+    train=Train(epochs=2, batch_size=4),
+    log=Logging(every=1),
+)
