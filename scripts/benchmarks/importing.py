@@ -29,9 +29,7 @@ def _load() -> None:
     weights = load_weights(context, None)
     seconds, size = time.perf_counter() - start, sum(weight.nbytes for weight in weights.values()) / 2**20
     grown = _mib("VmHWM") - before
-    print(
-        f"import: {size:,.0f} MiB of weights in {seconds:.1f} s; the peak grew by {grown:,.0f} MiB, {grown / size:.2f} ×"
-    )
+    print(f"import: {size:,.0f} MiB in {seconds:.1f} s; the peak grew by {grown:,.0f} MiB, {grown / size:.2f} ×")
 
 
 def measure() -> None:

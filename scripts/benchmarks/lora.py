@@ -11,7 +11,7 @@ from statistics import median
 from benchmarks.processes import measured
 from easylaunch.hub.pretrained import open_pretrained
 
-MODEL, WARM_UP, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 12
+MODEL, WARM_UP, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 10
 TRL = {
     "TRL, 1 chat at once": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4},
     "TRL, packed": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "packing": True},
@@ -52,7 +52,7 @@ def compare(rounds: int, flags: list[str], all_peers: bool) -> None:
         peers = {name: [*peer, json.dumps(settings)] for name, settings in TRL.items()}
         commands = {"easylaunch": ours} | dict(list(peers.items())[: None if all_peers else 1])
         results: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
-        measured([*ours, "--train.steps=1", f"--run-dir={cache / 'run'}"], cache)
+        measured([*ours, "--train.steps=3", f"--run-dir={cache / 'run'}"], cache)
         for number in range(rounds):
             for name in list(commands)[:: -1 if number % 2 else 1]:
                 results[name].append(_run(commands[name], cache))

@@ -17,7 +17,10 @@ import pytest
         ("[optimizer]\ntype = 'gone.py:Own'", "names the file gone.py, which does not exist"),
         ("optimizer = 'lion'", "this is a section"),
         ("[hooks.mine]\ndecay = 0.5", "hooks.mine needs a `type`"),
-        ("[model.rope_scaling]\nrope_type = 'yarn'", "model.rope_scaling.rope_type = 'yarn' is not llama3"),
+        (
+            "[model.rope_scaling]\nrope_type = 'dynamic'",
+            "model.rope_scaling.rope_type = 'dynamic' is not one of llama3",
+        ),
         ("[model]\nnum_key_value_heads = 3", "a.toml, line 2: model.num_key_value_heads 3 must divide"),
         ("[train]\nfreeze = ['(']", "is not a regular expression"),
         ("[mesh]\ndata = 4\n[train]\nbatch_size = 6", "train.batch_size 6 does not divide over 4 devices. Use 4 or 8."),

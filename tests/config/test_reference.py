@@ -5,6 +5,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+import easylaunch
 import tiny
 from easylaunch import Config, load_config
 from easylaunch.config.files import packaged
@@ -46,7 +47,13 @@ def test_the_schema_takes_good_files_and_refuses_bad_ones(cli):
         assert not validator.is_valid(bad)
 
 
-@pytest.mark.parametrize("name", packaged())
+TUNING = ["sft", "lora", "dpo", "orpo"]
+"""These fetch their model's config."""
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in TUNING)) for name in packaged()]
+)
 def test_every_packaged_file_loads_and_can_be_copied(name, cli):
     assert name in cli("init")[1]
     copy = cli("init", name)[1].strip()
@@ -56,7 +63,19 @@ def test_every_packaged_file_loads_and_can_be_copied(name, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name, path in packaged().items() if path.suffix == ".py"])
+@pytest.mark.parametrize("name", TUNING)
+def test_every_fine_tuning_recipe_learns_its_examples(name, cli, quick_compiles):
+    """From a tiny model, since the recipe's own takes minutes."""
+    easylaunch.export(tiny.train("first").run_dir, "base")
+    flags = "--model.pretrained base --optimizer.lr 1e-2 --train.steps 8 --model.attention vanilla --run-dir run"
+    assert cli("train", "--config", name, *flags.split())[0] == 0
+    assert tiny.curve()[8] < tiny.curve()[1] - 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [name for name, path in packaged().items() if path.suffix == ".py" and name not in TUNING]
+)
 def test_every_packaged_recipe_learns(name, cli):
     flags = [
         "--data.path",

@@ -11,7 +11,10 @@ import tiny
 from easylaunch.data.packing import pack
 
 CASES = Path(tiny.TINY).with_name("cases")
-HEADED = "{% for m in messages %}[{{ m.role }}]CONTENT{{ eos_token }} {% endfor %}{{ '[assistant]' if add_generation_prompt }}"
+HEADED = (
+    "{% for m in messages %}[{{ m.role }}]CONTENT{{ eos_token }} {% endfor %}"
+    "{{ '[assistant]' if add_generation_prompt }}"
+)
 SIMPLE = HEADED.replace("CONTENT", "{{ m.content }}")
 THINKING = HEADED.replace(
     "CONTENT",

@@ -22,7 +22,7 @@ def test_checkpoints_hold_the_adapter_alone_resume_exactly_and_pin_the_base(cli)
     state = tiny.train("whole", **SECTIONS).state
     assert {weight.dtype.name for weight in state.frozen.values()} == {"bfloat16"}
     assert {weight.dtype.name for weight in state.weights.values()} == {"float32"}
-    # For each layer, four matrices of 16 × 16 and three of 16 × 32; and one norm.
+    # For each layer, four matrices of 16 by 16 and three of 16 by 32; and one norm.
     size = 2 * 2 * (4 * 32 + 3 * 48) + 16
     assert sum(x.size for x in tiny.stored("whole", 6).values()) == size
     assert sum(x.size for x in tiny.stored("whole", 6, "optimizer").values()) == 2 * size + 1

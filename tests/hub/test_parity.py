@@ -165,11 +165,13 @@ READ = """
 import json, sys, transformers
 found = {"version": transformers.__version__[0]}
 for folder in sys.argv[1:]:
-    config, tokenizer = transformers.AutoConfig.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     rope = getattr(config, "rope_parameters", None) or {"rope_theta": config.rope_theta, **(config.rope_scaling or {})}
     rope = rope.get("full_attention", rope)
     chat = [{"role": "user", "content": "Héllo, 12 worlds"}]
-    found[folder] = [rope["rope_theta"], rope.get("rope_type", rope.get("type")), tokenizer("Héllo, 12 worlds").input_ids]
+    ids = tokenizer("Héllo, 12 worlds").input_ids
+    found[folder] = [rope["rope_theta"], rope.get("rope_type", rope.get("type")), ids]
     found[folder].append(tokenizer.chat_template and tokenizer.apply_chat_template(chat, tokenize=False))
 print(json.dumps(found))
 """
