@@ -1,6 +1,5 @@
 """Settings that follow from others: the kind of the data, its objective, and a pretrained model's shape."""
 
-import contextlib
 from dataclasses import asdict
 from typing import Any
 
@@ -10,6 +9,7 @@ from easylaunch.config.merge import Given, Resolved
 from easylaunch.config.render import toml_value
 from easylaunch.config.tree import with_value
 from easylaunch.config.values import Words, coerce, plain
+from easylaunch.data.recognition import first_row, kind_of_row
 from easylaunch.data.settings import Locations, Preference
 from easylaunch.errors import ConfigError
 from easylaunch.hub.families import SHAPE
@@ -43,19 +43,17 @@ def implied_types(layers: list[Entry]) -> Entry:
 
 
 def _kind_of_data(layers: list[Entry]) -> str | None:
-    from easylaunch.data.recognition import kind_at
-
-    if (columns := last_given(layers, "data", "columns")) is not None:
-        pairs = [word.split("=") for word in columns] if isinstance(columns, Words) else []
-        parts = set(columns) if isinstance(columns, dict) else {pair[0] for pair in pairs if len(pair) == 2}
-        return (
-            "preference" if parts & {"chosen", "rejected"} else "chat" if parts & {"messages", "completion"} else None
-        )
-    with contextlib.suppress(ValueError):
-        for key in ("path", "eval_path"):
-            if isinstance(paths := coerce(last_given(layers, "data", key), Locations), str | tuple) and paths:
-                return kind_at(paths if isinstance(paths, str) else paths[0])
-    return None
+    try:
+        named = coerce(last_given(layers, "data", "columns") or {}, dict[str, str])
+        paths = [coerce(last_given(layers, "data", key), Locations) for key in ("path", "eval_path")]
+    except ValueError:  # Columns of text, or a fault that the merge reports.
+        return None
+    if named.keys() & {"text", "input_ids"}:
+        return None
+    first = next(
+        (one if isinstance(one, str) else one[0] for one in paths if isinstance(one, str | tuple) and one), None
+    )
+    return kind_of_row(first and first_row(first, named), named)
 
 
 def add_pretrained(resolved: Resolved[Config]) -> None:

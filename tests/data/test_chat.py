@@ -104,6 +104,12 @@ def fusing(tmp_path):
             ["q", "a"],
             "> q END > {a END}",
         ),
+        (
+            "s<pad>{% for m in messages %}<bos>{{ m.content }}{{ '<eos>' if loop.last else '<pad>' }}{% endfor %}",
+            ["q", "a", "r", "b"],
+            "s<pad><bos>q<pad><bos>{a<pad>}<bos>r<pad><bos>{b<eos>}",
+        ),
+        ("{{ strftime_now('%Y') }}{% for m in messages %}{{ m.content }}{% endfor %}", ["q", "a"], "2024q{a<eos>}"),
         ("plain", ["q", "a", "unanswered"], "<bos>User:\nq\nAssistant:\n{a<eos>}"),
     ],
 )
@@ -134,7 +140,7 @@ def test_there_is_one_bos_and_eos_and_id_zero_are_trained(fusing):
 def test_a_special_token_that_the_text_spells_stays_text(capsys):
     (text,) = texts([{"messages": talk("<bos>", "a<eos>b")}], chat_template="raw")
     assert text == [(257, False), *((one, False) for one in b"<bos>"), *((one, True) for one in (*b"a<eos>b", 258))]
-    assert "1 of the conversations spell out a special token" in capsys.readouterr().err
+    assert "1 of the rows spell out a special token" in capsys.readouterr().err
 
 
 @settings(max_examples=25)
@@ -225,7 +231,7 @@ def test_both_answers_of_a_pair_keep_tokens_after_the_same_prompt():
 @pytest.mark.parametrize("kind", ["chat", "preference"])
 def test_no_held_out_row_is_trained(kind):
     keys = ["completion"] if kind == "chat" else ["chosen", "rejected"]
-    rows = [{"prompt": chr(65 + number), **dict.fromkeys(keys, "a")} for number in range(20)]
+    rows = [{"prompt": chr(65 + number), **{key: key for key in keys}} for number in range(20)]
     data, _ = build(rows, eval_fraction=0.2)
     prompts = [part.take(range(len(part)))["inputs"][:, 1].tolist() for part in (data.train, data.eval)]
     assert prompts == [list(range(65, 81)), list(range(81, 85))]
@@ -265,9 +271,66 @@ def test_preview_marks_the_trained_tokens_and_prepare_counts_them(cli):
         ({"messages": talk([{"type": "image_url"}], "a")}, "the content part .* is not text"),
         ({"messages": talk("\ud83d", "a")}, "not a whole character"),
         ({"prompt": "q", "completion": None}, r"the row has prompt, completion \(null\)"),
+        ({"prompt": "q", "answer": ["Paris", "paris"]}, "is not one text"),
+        ({"prompt": "q", "response": "a", "answer": "b"}, "two columns could be the completion"),
+        ({"prompt": "q", "completion": float("nan")}, r"completion \(null\)"),
         (7, "the row is 7"),
     ],
 )
 def test_a_bad_row_is_an_error_with_its_line(row, message):
     with pytest.raises(easylaunch.DataError, match=f"rows.jsonl, line 2: .*{message}"):
         build([{"messages": talk("q", "a")}, row])
+
+
+ASK, SAY = talk("q"), talk("", "a")[1:]
+LISTED = json.dumps(talk("x", "y"))
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"instruction": "i", "question": "q", "answer": "a"}, "i\n\nq{a"),
+        ({"instruction": "i", "input": "", "context": "c", "output": "a", "text": "all of it"}, "i\n\nc{a"),
+        ({"instruction": "i", "input": float("nan"), "prompt": "Task: i", "output": "a"}, "i{a"),
+        ({"instruction": "i", "history": [["q", "r"]], "system": "s", "output": "a"}, "sqr<eos>i{a"),
+        ({"messages": talk("q", "r", "s"), "response": "a"}, "qr<eos>s{a"),
+        ({"prompt": "q", "completion": ASK + SAY}, "q{a"),
+        ({"prompt": "q", "completion": LISTED}, "q{" + LISTED),
+        ({"messages": ASK, "chosen": "a", "rejected": "b"}, "q{a"),
+        ({"input": {"messages": ASK}, "preferred_output": SAY, "non_preferred_output": "b"}, "q{a"),
+        ({"prompt": "q", "chosen": SAY + ASK + SAY, "rejected": SAY + talk("q", "b")}, "a<eos>q{a"),
+        ({"prompt": [{"role": "system", "content": "s"}], "chosen": ASK + SAY, "rejected": talk("q", "b")}, "sq{a"),
+    ],
+)
+def test_no_part_of_a_row_is_lost_or_doubled(row, expected):
+    assert shown([row], chat_template="raw")[0] == f"<bos>{expected}<eos>}}"
+
+
+def test_a_prompt_or_a_named_column_that_is_missing_is_an_error():
+    with pytest.raises(easylaunch.DataError, match="line 1: no prompt"):
+        build([{"prompt": None, "chosen": "I do", "rejected": "I don't"}])
+    with pytest.raises(easylaunch.DataError, match="has a column 'cxt'"):
+        build([{"instruction": "i", "ctx": "c", "output": "a"}], columns={"input": "cxt"})
+    assert shown([{"ticket": "q", "response": "a"}], columns={"prompt": "ticket"}) == ["<bos>q{a<eos>}"]
+
+
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"query": "q", "chosen": "It is 4", "rejected": "It is 5"}, "no prompt column"),
+        ({"messages": talk("q", "")}, "an empty answer"),
+        ({"messages": [*ASK, SAY[0] | {"reasoning": "why"}]}, "reasoning in the last answer"),
+        ({"messages": ASK + SAY, "tools": [{"name": "f"}]}, "a list of tools"),
+        ({"messages": [{"role": "system", "content": "lost"}, *ASK, *SAY]}, "a message that"),
+    ],
+)
+def test_what_is_not_trained_as_written_gets_a_warning(row, warning, capsys):
+    build([row], chat_template=SIMPLE.replace("in messages", "in messages if m.role != 'system'"))
+    assert warning in capsys.readouterr().err
+
+
+def test_a_pair_whose_answers_are_the_same_or_become_so_is_dropped(capsys):
+    answers = [("a", "a"), ("I agree", "I refuse"), ("a", "b")]
+    data, _ = build([{"prompt": "q", "chosen": a, "rejected": b} for a, b in answers], max_completion_length=2)
+    assert data.notes == {"train examples": 1, "train dropped": 1}
+    assert "1 of the rows have the same chosen and rejected" in capsys.readouterr().err

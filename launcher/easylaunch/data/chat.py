@@ -5,18 +5,21 @@ again with a mark for that turn's content: what lies before and after the mark i
 generation block, and may drop earlier reasoning or treat the last turn differently.
 """
 
-import collections
+import contextlib
 import copy
+import datetime
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
 
-from easylaunch.data.conversations import Conversation, Message
+from easylaunch.data.conversations import Conversation
+from easylaunch.data.messages import Message
 from easylaunch.data.tokenizer import Tokenizer
 from easylaunch.errors import DataError
 
@@ -24,6 +27,8 @@ from easylaunch.errors import DataError
 _HERE, _QUOTE = "\ufdd0", "\ufdd1"
 _TURN = {"role": "assistant", "content": _HERE}
 _OTHER = "Mend the row, or set data.chat_template."
+_TODAY = datetime.datetime(2024, 7, 26)
+"""For a template that writes the date. The real one would change a run's tokens overnight."""
 
 Span = tuple[int, int]
 
@@ -32,8 +37,9 @@ class Rendered(NamedTuple):
     text: str
     spans: list[Span]
     """The characters to train."""
-    quoted: set[int]
-    """Where the conversation's own text spells out a special token."""
+    where: str
+    notes: set[str]
+    """What the user should hear about. With "quotes", each special token that is meant as one has a mark before it."""
 
 
 class ChatEncoder:
@@ -45,15 +51,13 @@ class ChatEncoder:
         parts |= {"post_processor": None, "truncation": None, "padding": None}
         self._backend = tokenizers.Tokenizer.from_str(json.dumps(parts))
         self.added = {token["content"]: token["id"] for token in parts["added_tokens"]}
-        self._added = _any_of(self.added)
+        self._added, self._added_ids = _any_of(self.added), np.array(list(self.added.values()))
         self._special = _any_of([token["content"] for token in parts["added_tokens"] if token["special"]])
-        self.counts: collections.Counter[str] = collections.Counter()
-        """Of conversations that the user should hear about."""
         question = {"role": "user", "content": _QUOTE}
         probe = self._render([question, _TURN], None, "data.chat_template")
         if probe.count(_HERE) != 1:
             raise DataError("data.chat_template: the template must write an assistant's content once. Give another.")
-        self._opening, after = probe.partition(_QUOTE)[0], probe.partition(_HERE)[2]
+        self._user_header, after = self._added.findall(probe.partition(_QUOTE)[0])[-1:], probe.partition(_HERE)[2]
         self._ending = after[: token.end()] if (token := self._added.search(after)) else after.rstrip()
         asked, prompted = (self._render([question], None, "data.chat_template", prompt) for prompt in (False, True))
         self._header = prompted[len(os.path.commonprefix([asked, prompted])) :]
@@ -73,7 +77,9 @@ class ChatEncoder:
     def _render(self, messages: list[Message], tools: Any, where: str, prompt: bool = False) -> str:
         try:
             return str(
-                self._renderer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=prompt)
+                self._renderer.apply_chat_template(
+                    messages, tools, tokenize=False, add_generation_prompt=prompt, strftime_now=_TODAY.strftime
+                )
             )
         except Exception as error:  # A template can raise anything.
             raise DataError(f"{where}: the chat template fails ({type(error).__name__}: {error}). {_OTHER}") from None
@@ -84,20 +90,48 @@ class ChatEncoder:
         turns = conversation.trained
         spans = self._at_once(text, messages, tools, turns, where)
         spans = spans or [self._alone(text, messages, tools, turn, where) for turn in turns]
-        calls = [
-            (call, span)
-            for turn, span in zip(turns, spans, strict=True)
-            for call in messages[turn].get("tool_calls", ())
-        ]
-        self.counts["lost calls"] += any(call["function"]["name"] not in text[a:b] for call, (a, b) in calls)
+        notes = {*self._lost(text, messages, tools, turns, where), *{conversation.form} & {"joined"}}
+        notes |= {"empty"} if any(start == end for start, end in spans) else set()
         spans = [(start, self._with_ending(text, end)) for start, end in spans]
         if spans and not self._ending and self._renderer.eos_token:  # Else the model would never learn to stop.
             text = text[: spans[-1][1]] + self._renderer.eos_token
             spans[-1] = spans[-1][0], len(text)
-        quotes = [found.start() for found in re.finditer(_QUOTE, text)]
-        self.counts["quotes"] += bool(quotes)
-        spans = [(a - text.count(_QUOTE, 0, a), b - text.count(_QUOTE, 0, b)) for a, b in spans] if quotes else spans
-        return Rendered(text.replace(_QUOTE, ""), spans, {at - number - 1 for number, at in enumerate(quotes)})
+        if _QUOTE not in text:
+            return Rendered(text, spans, where, notes)
+
+        def remarked(text: str) -> str:
+            return re.sub(
+                f"{_QUOTE}|({self._special.pattern})", lambda found: _QUOTE + found[1] if found[1] else "", text
+            )
+
+        spans = [(len(remarked(text[:start])), len(remarked(text[:end]))) for start, end in spans]
+        return Rendered(remarked(text), spans, where, notes | {"quotes"})
+
+    def _lost(self, text: str, messages: list[Message], tools: Any, turns: list[int], where: str) -> Iterator[str]:
+        """What the template leaves out. Earlier reasoning is meant to go."""
+
+        def is_written(said: Any) -> bool:
+            said = str(said).strip()
+            return said in text or json.dumps(said, ensure_ascii=False)[1:-1] in text
+
+        def is_the_same(messages: list[Message], tools: Any) -> bool:
+            with contextlib.suppress(DataError):
+                return self._render(messages, tools, where) == text
+            return False
+
+        if not all(is_written(one["content"]) for one in messages if one["role"] != "assistant"):
+            yield "a message"
+        last = messages[turns[-1]] if turns else {}
+        thoughts = [last.get(key, "") for key in ("reasoning_content", "thinking")]
+        if not all(
+            map(is_written, thoughts + re.findall(r"(?s)^\s*(?:<think>)?(.*?)</think>", last.get("content", "")))
+        ):
+            yield "reasoning in the last answer"
+        uncalled = [{key: value for key, value in one.items() if key != "tool_calls"} for one in messages]
+        if uncalled != messages and is_the_same(uncalled, tools):
+            yield "a tool call"
+        if tools and is_the_same(messages, None):
+            yield "a list of tools"
 
     def _escaped(self, value: Any, where: str) -> Any:
         """With a mark after the first character of each special token that is spelled out."""
@@ -157,7 +191,7 @@ class ChatEncoder:
             return end  # The turn has its own ending, which the span reaches into.
         spaces = re.compile(r"\s*").match(text, end)
         token = self._added.match(text, spaces.end() if spaces else end)
-        is_header = token and token[0] in self._opening and token[0] not in self._ending
+        is_header = token and token[0] in self._user_header and token[0] not in self._ending
         return token.end() if token and not is_header else end
 
     def encode(self, batch: Sequence[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -165,16 +199,35 @@ class ChatEncoder:
         encodings = self._backend.encode_batch([one.text for one in batch], add_special_tokens=False)
         return [self._tokens(one, encoding) for one, encoding in zip(batch, encodings, strict=True)]
 
+    @cached_property
+    def _literal(self) -> tuple[Any, dict[int, int]]:
+        """A tokenizer that reads a special token only after a mark, and the true id for each of those."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.encode_special_tokens = True
+        special = {number: token for number, token in backend.get_added_tokens_decoder().items() if token.special}
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(_QUOTE + one.content, lstrip=one.lstrip, rstrip=one.rstrip, normalized=False)
+                for one in special.values()
+            ]
+        )
+        return backend, {backend.token_to_id(_QUOTE + token.content): number for number, token in special.items()}
+
     def _tokens(self, rendered: Rendered, encoding: Any) -> tuple[np.ndarray, np.ndarray]:
-        ids, (starts, ends) = np.array(encoding.ids, np.int64), np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        is_added, trained = np.isin(ids, list(self.added.values())), np.zeros(len(ids), bool)
+        true_ids: dict[int, int] = {}
+        if "quotes" in rendered.notes:
+            backend, true_ids = self._literal
+            encoding = backend.encode(rendered.text, add_special_tokens=False)
+            if real := set(encoding.ids) & set(true_ids.values()) - {self._renderer.unk_token_id}:
+                token = backend.id_to_token(min(real))
+                raise DataError(
+                    f"{rendered.where}: this tokenizer cannot keep {token} as text. Mend or remove the row."
+                )
+        ids = np.array([true_ids.get(one, one) for one in encoding.ids] if true_ids else encoding.ids, np.int64)
+        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        is_added, trained = np.isin(ids, self._added_ids), np.zeros(len(ids), bool)
         for start, end in rendered.spans:  # A header's token may have swallowed a space of the text.
             trained |= (starts < end) & (ends > start) & ~(is_added & (starts < start))
-        for place in np.flatnonzero(is_added)[::-1] if rendered.quoted else ():
-            if rendered.quoted & set(range(starts[place], ends[place])):
-                spelled = self._tokenizer.encode([rendered.text[starts[place] : ends[place]]])[0]
-                ids = np.concatenate([ids[:place], spelled, ids[place + 1 :]])
-                trained = np.insert(trained, place, np.full(len(spelled) - 1, trained[place]))
         return ids, trained
 
 

@@ -1,42 +1,24 @@
-"""Reads a row of chat or preference data, in any of the usual forms, as OpenAI's messages."""
+"""Finds the conversation, or the pair of them, in a row of any of the usual forms. A fault is a ValueError."""
 
-import contextlib
-import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from easylaunch.data.messages import Message, are_messages, is_absent, messages, parsed, shown, text
 from easylaunch.data.readers import find_column
-from easylaunch.errors import DataError
 
-Message = dict[str, Any]
-
-_BESIDE = {"system": ("system", "system_prompt"), "tools": ("tools",), "history": ("history",)}
-_PROMPT = {"input": ("input", "context"), "prompt": ("instruction", "question", "prompt")}
-CHAT_COLUMNS = {
-    **_BESIDE,
+_SHARED = {
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "history": ("history",),
     "messages": ("messages", "conversations", "conversation"),
-    "completion": ("completion", "output", "response", "answer"),
-    **_PROMPT,
+    "input": ("input", "context"),
+    "prompt": ("instruction", "question", "prompt"),
 }
-PAIR_COLUMNS = {
-    **_BESIDE,
-    "input": _PROMPT["input"],
-    "prompt": ("conversations", *_PROMPT["prompt"]),
-    "rejected": ("rejected",),
-    "chosen": ("chosen",),
-}
+CHAT_COLUMNS = _SHARED | {"completion": ("output", "response", "answer", "completion")}
+PAIR_COLUMNS = _SHARED | {"rejected": ("non_preferred_output", "rejected"), "chosen": ("preferred_output", "chosen")}
 """The names that each part of a row is looked for under."""
-
-_ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "function", "observation", "function_response", "ipython"], "tool"),
-}
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
 
 
 class Conversation(NamedTuple):
@@ -48,159 +30,108 @@ class Conversation(NamedTuple):
     """Or "strings", if it came as a prompt and an answer; or "joined", if as one text that no template can split."""
 
 
-@dataclass(frozen=True)
 class Row:
-    where: str
-    cells: Any
-    columns: Mapping[str, tuple[str, ...]]
+    def __init__(self, cells: Any, columns: Mapping[str, tuple[str, ...]], from_table: bool) -> None:
+        if not isinstance(cells, dict):
+            raise ValueError(f'the row is {shown(cells)}, not an object such as {{"messages": [...]}}')
+        # OpenAI's pairs have their messages and tools inside `input`.
+        self.cells = cells | cells["input"] | {"input": None} if isinstance(cells.get("input"), dict) else cells
+        self.columns, self.from_table = columns, from_table
+
+    def has(self, *parts: str) -> bool:
+        return any(find_column(self.cells, name) for part in parts for name in self.columns[part])
+
+    def values(self, part: str) -> list[Any]:
+        """A table's cell may hold messages as JSON. Elsewhere, text that looks like them is text."""
+        found = (self.cells[column] for name in self.columns[part] if (column := find_column(self.cells, name)))
+        present = [value for value in found if not is_absent(value)]
+        return [parsed(value) if self.from_table and are_messages(parsed(value)) else value for value in present]
 
     def __getitem__(self, part: str) -> Any:
-        values = (self.cells[found] for name in self.columns[part] if (found := find_column(self.cells, name)))
-        return next((value for value in values if value is not None), None)
+        values = self.values(part)
+        filled = [value for value in values if value not in ("", [])]
+        if any(value != filled[0] for value in filled):
+            raise ValueError(f"two columns could be the {part}. Name one, as in data.columns {part}=NAME")
+        return next(iter(filled or values), None)
 
-    def fault(self, what: str, advice: str = "Mend or remove the row.") -> DataError:
-        return DataError(f"{self.where}: {what}. {advice}")
-
-    def lacks(self, what: str, example: str) -> DataError:
-        has = ", ".join(f"{name} (null)" if value is None else name for name, value in self.cells.items())
-        return self.fault(f"no {what}; the row has {has or 'no column'}", f"Mend it, or set data.columns {example}.")
+    def lacks(self, what: str, example: str) -> ValueError:
+        has = ", ".join(f"{name} (null)" if is_absent(value) else name for name, value in self.cells.items())
+        return ValueError(f"no {what}; the row has {has or 'no column'}. Mend it, or set data.columns {example}")
 
 
 def chat(row: Row) -> list[Conversation]:
-    row = _checked(row, {"messages": row.cells} if isinstance(row.cells, list) else row.cells)
-    if row["messages"] not in (None, ""):
-        prompt, answer = [], _messages(row["messages"], row)
-    elif (prompt := _prompt(row)) and row["completion"] is not None:
-        answer = _answer(row["completion"], row)
-    else:
+    whole = messages(parsed(row["messages"])) if row["messages"] not in (None, "") else None
+    if whole is not None and (not whole or whole[-1]["role"] == "assistant" or not row["completion"]):
+        return [_conversation([], whole, row, "messages")]
+    if not (prompt := _prompt(row)) or row["completion"] is None:
         raise row.lacks("messages, and no prompt with a completion", "prompt=NAME completion=NAME")
-    are_strings = len(prompt) == 1 and not _as_messages(row["prompt"]) and not find_column(row.cells, "instruction")
-    return [_conversation(prompt, answer, row, "strings" if are_strings else "messages")]
+    answer = _answer(row["completion"])
+    answer = answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer
+    return [_conversation(prompt, answer, row, _form(row, row["completion"]))]
 
 
 def pair(row: Row) -> list[Conversation]:
     """The chosen and the rejected conversation, which share their prompt."""
-    row = _checked(row, row.cells)
-    if row["chosen"] is None or row["rejected"] is None:
-        raise row.lacks("chosen and rejected answers", "prompt=NAME chosen=NAME rejected=NAME")
-    prompt, answers = _prompt(row), [_answer(row[side], row) for side in ("chosen", "rejected")]
-    are_strings = not any(_as_messages(row[side]) for side in ("chosen", "rejected"))
-    form = "strings" if are_strings and not _as_messages(row["prompt"]) else "messages"
-    if are_strings and not prompt:
+    given, example = [row["chosen"], row["rejected"]], "prompt=NAME chosen=NAME rejected=NAME"
+    if None in given:
+        raise row.lacks("chosen and rejected answers", example)
+    answers, form = list(map(_answer, given)), _form(row, *given)
+    length = len(os.path.commonprefix([[repr(turn) for turn in answer[:-1]] for answer in answers]))
+    if any(turn["role"] == "user" for turn in answers[0][:length]):  # They hold the prompt, whatever else does.
+        prompt, answers = answers[0][:length], [answer[length:] for answer in answers]
+        earlier = next((messages(value) for value in row.values("prompt") if are_messages(value)), [])
+        prompt = prompt if all(turn in prompt for turn in earlier) else earlier + prompt
+    elif any(map(are_messages, given)) or row.has("messages", "prompt", "input"):
+        prompt = _prompt(row)
+    else:
         texts = [answer[0]["content"] for answer in answers]
         # The space before the first word that differs belongs to that word.
         shared = re.sub(r" ?\S*\Z", "", os.path.commonprefix(texts)) or os.path.commonprefix(texts)
         prompt, form = [{"role": "user", "content": shared}] if shared else [], "joined"
-        answers = [[{"role": "assistant", "content": text[len(shared) :]}] for text in texts]
-    elif any(answer[0]["role"] != "assistant" for answer in answers):  # They hold the prompt, whatever else does.
-        length = len(os.path.commonprefix([[repr(turn) for turn in answer[:-1]] for answer in answers]))
-        prompt, answers = answers[0][:length], [answer[length:] for answer in answers]
-    if not prompt or any(answer[0]["role"] != "assistant" for answer in answers):
-        raise row.fault("chosen and rejected must be assistant turns after one shared prompt")
+        answers = [[{"role": "assistant", "content": one[len(shared) :]}] for one in texts]
+    if not prompt:
+        raise row.lacks("prompt", example)
+    if any(answer[0]["role"] != "assistant" for answer in answers):
+        raise ValueError("chosen and rejected must be assistant turns after one shared prompt")
     return [_conversation(prompt, answer, row, form) for answer in answers]
 
 
-def _checked(row: Row, cells: Any) -> Row:
-    if not isinstance(cells, dict):
-        raise row.fault(f"the row is {_shown(cells)}", 'Write an object, such as {"messages": [...]}.')
-    return Row(row.where, cells, row.columns)
+def _form(row: Row, *answers: Any) -> str:
+    has_turns = row.has("system", "history", "messages") or any(map(are_messages, [*row.values("prompt"), *answers]))
+    return "messages" if has_turns or find_column(row.cells, "instruction") else "strings"
 
 
 def _conversation(prompt: list[Message], answer: list[Message], row: Row, form: str) -> Conversation:
-    system = _text(row["system"], row)
-    if system and not any(message["role"] == "system" for message in [*prompt, *answer][:1]):
-        prompt, form = [{"role": "system", "content": system}, *prompt], form.replace("strings", "messages")
+    if (system := text(row["system"])) and not any(turn["role"] == "system" for turn in [*prompt, *answer][:1]):
+        prompt = [{"role": "system", "content": system}, *prompt]
     turns = enumerate(answer, len(prompt))
     trained = [number for number, turn in turns if turn["role"] == "assistant" and turn.get("weight") != 0]
-    tools = _parsed(row["tools"] or None)
-    if tools is not None and not isinstance(tools, list):
-        raise row.fault(f"tools is {_shown(tools)}, not a list")
-    return Conversation([*prompt, *answer], trained, [_parsed(tool) for tool in tools or ()] or None, form)
+    if not isinstance(tools := parsed(row["tools"] or []), list):
+        raise ValueError(f"tools is {shown(tools)}, not a list")
+    return Conversation([*prompt, *answer], trained, list(map(parsed, tools)) or None, form)
 
 
 def _prompt(row: Row) -> list[Message]:
-    if messages := _as_messages(row["prompt"]):
-        return _messages(messages, row)
-    history = _parsed(row["history"] or [])
-    if not isinstance(history, list) or any(not isinstance(turn, list) or len(turn) != 2 for turn in history):
-        raise row.fault(f"history is {_shown(history)}, not a list of [question, answer]")
-    text = "\n\n".join(filter(None, [_text(row["prompt"], row), _text(row["input"], row)]))
-    texts = [*(_text(one, row) for turn in history for one in turn), text] if text else []
-    return [{"role": ("user", "assistant")[number % 2], "content": one} for number, one in enumerate(texts)]
+    """Several columns of text are joined, but for those that another already holds."""
+    values = [*row.values("prompt"), *row.values("input")]
+    if listed := [value for value in (parsed(row["messages"]), *values) if are_messages(value)]:
+        turns = messages(listed[0])
+    else:
+        history = parsed(row["history"] or [])
+        if not isinstance(history, list) or any(not isinstance(turn, list) or len(turn) != 2 for turn in history):
+            raise ValueError(f"history is {shown(history)}, not a list of [question, answer]")
+        said = [*(text(one) for turn in history for one in turn), ""]
+        turns = [{"role": ("user", "assistant")[number % 2], "content": one} for number, one in enumerate(said)]
+    pieces = [turns[-1]["content"]] if turns[-1]["content"] else []
+    for piece in filter(
+        None, (text(value) for value in row.values("prompt") if not listed and not are_messages(value))
+    ):
+        pieces += [] if any(piece in other or other in piece for other in pieces) else [piece]
+    inputs = dict.fromkeys(text(value) for value in row.values("input") if not are_messages(value))
+    pieces += [piece for piece in inputs if piece and not (listed and piece in turns[-1]["content"])]
+    turns[-1]["content"] = "\n\n".join(pieces)
+    return turns if listed or pieces else []
 
 
-def _answer(value: Any, row: Row) -> list[Message]:
-    return _messages(_as_messages(value) or [{"role": "assistant", "content": value}], row)
-
-
-def _is_message(value: Any) -> bool:
-    forms = {"role", "content"}, {"role", "tool_calls"}, {"from", "value"}
-    return isinstance(value, dict) and any(keys <= value.keys() for keys in forms)
-
-
-def _parsed(value: Any) -> Any:
-    """A table's cell, or a tool call, may hold a list or an object as JSON."""
-    if isinstance(value, str) and re.match(r"\s*[\[{]", value):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
-
-
-def _as_messages(value: Any) -> list[Any] | None:
-    """None for text, also if that is JSON of another kind."""
-    parsed = [value] if isinstance(value, dict) else _parsed(value)
-    is_list = isinstance(parsed, list) and parsed and _is_message(parsed[0])
-    return parsed if is_list else None
-
-
-def _messages(value: Any, row: Row) -> list[Message]:
-    if not isinstance(value := _parsed(value), list):
-        raise row.fault(f"the messages are {_shown(value)}, not a list")
-    return [_message(one, row) for one in value]
-
-
-def _message(given: Any, row: Row) -> Message:
-    if not isinstance(given, dict) or (written := given.get("role") or given.get("from")) is None:
-        raise row.fault(f"the message {_shown(given)} has no role", 'Write {"role": "user", "content": "..."}.')
-    if (role := _ROLES.get(str(written).strip().lower())) is None:
-        raise row.fault(
-            f"unknown role {json.dumps(written, default=str)}", "Roles are system, user, assistant and tool."
-        )
-    content = given.get("content") if given.get("content") is not None else given.get("value")
-    calls = _parsed(given.get("tool_calls") or given.get("function_call") or [])
-    if written == "function_call":
-        calls, content = _parsed(content), None
-    if content is None and not calls and not given.keys() & {"content", "value"}:
-        raise row.fault(f"the message {_shown(given)} has no content")
-    message = {"role": role, "content": _text(content, row)}
-    message |= {key: given[key] for key in (*_PASSED_ON, "weight") if given.get(key) not in (None, "")}
-    calls = [_call(one, row) for one in (calls if isinstance(calls, list) else [calls])]
-    return message | ({"tool_calls": calls} if calls else {})
-
-
-def _call(given: Any, row: Row) -> dict[str, Any]:
-    function = given.get("function") or given if isinstance(given, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise row.fault(f"the tool call {_shown(given)} names no function")
-    if not isinstance(arguments := _parsed(function.get("arguments") or {}), dict):
-        raise row.fault(f"the arguments of {function['name']} are {_shown(arguments)}, not a JSON object")
-    call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    return call | ({"id": given["id"]} if given.get("id") else {})
-
-
-def _text(value: Any, row: Row) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    if type(value) in (int, float):
-        return str(value)
-    if not isinstance(value, list):
-        raise row.fault(f"{_shown(value)} is not text")
-    texts = [part.get("text") if isinstance(part, dict) else part for part in value]
-    for part, text in zip(value, texts, strict=True):
-        if not isinstance(text, str):
-            raise row.fault(f"the content part {_shown(part)} is not text")
-    return "".join(texts)  # type: ignore[arg-type]
-
-
-def _shown(value: Any) -> str:
-    return "null" if value is None else repr(value)[:80]
+def _answer(value: Any) -> list[Message]:
+    return messages(value if are_messages(value) else {"role": "assistant", "content": value})

@@ -58,7 +58,7 @@ def _shown(value: Any) -> str:
 
 def _cell(row: dict[str, Any], name: str, where: str) -> Any:
     if (found := find_column(row, name)) is None:
-        advice = f"Set data.type to {kind}." if (kind := kind_of_row(row)) else "Set data.columns."
+        advice = f"Set data.type to {kind}." if (kind := kind_of_row(row, {})) else "Set data.columns."
         raise DataError(f"{where}: no column {name!r}; the row has {', '.join(row) or 'none'}. {advice}")
     return row[found]
 

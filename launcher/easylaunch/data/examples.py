@@ -14,10 +14,11 @@ import numpy as np
 from easylaunch.context import Context
 from easylaunch.data import files, templates
 from easylaunch.data.cache import Corpus, cached_corpus
-from easylaunch.data.chat import ChatEncoder, Rendered
+from easylaunch.data.chat import ChatEncoder
 from easylaunch.data.conversations import Conversation, Row, chat, pair
 from easylaunch.data.documents import Ids
 from easylaunch.data.packing import ExampleRows
+from easylaunch.data.readers import find_column
 from easylaunch.data.rows import Data, held_out
 from easylaunch.data.settings import Examples, Preference
 from easylaunch.data.sources import Source
@@ -27,8 +28,14 @@ from easylaunch.runs.folder import RunFolder
 
 _WARNINGS = {
     "unanswered": "have no assistant turn to train, and are dropped.",
+    "identical": "have the same chosen and rejected answer, and are dropped.",
+    "empty": "have an empty answer, which teaches the model to say nothing.",
+    "joined": "have no prompt column, so their common start is the prompt, with no template. data.columns names one.",
     "quotes": "spell out a special token, which is kept as text. If a template was applied to them, undo that.",
-    "lost calls": "have a tool call that the chat template does not write. Set data.chat_template to one that does.",
+    **{
+        what: f"have {what} that the chat template does not write. Set data.chat_template to one that does."
+        for what in ("a tool call", "a list of tools", "a message", "reasoning in the last answer")
+    },
 }
 
 
@@ -44,11 +51,20 @@ class Part(NamedTuple):
 def _conversations(settings: Examples, sources: list[Source]) -> Iterator[tuple[str, list[Conversation]]]:
     columns, read = settings.parts_of_row(), pair if isinstance(settings, Preference) else chat
     wanted = [name for names in columns.values() for name in names]
+    unseen = set(settings.named_columns().values())
     for source in sources:
         if source.rows is None and source.size:
             raise DataError(f"{source.name} is plain text, not rows. Name it .jsonl or .csv, or use data.type text.")
         for where, cells in source.rows(wanted) if source.rows else ():
-            yield where, read(Row(where, cells, columns))
+            try:
+                row = Row(cells, columns, source.is_table)
+                unseen = {name for name in unseen if not find_column(row.cells, name)}
+                yield where, read(row)
+            except ValueError as error:
+                advice = "" if ". " in str(error) else " Mend or remove the row."
+                raise DataError(f"{where}: {error}.{advice}") from None
+    if unseen and sources:
+        raise DataError(f"data.columns: no row of {sources[0].name} has a column {min(unseen)!r}. Check its spelling.")
 
 
 def choose_template(settings: Examples, context: Context) -> Any:
@@ -76,23 +92,27 @@ def _items(
 ) -> Iterator[Ids]:
     everything = getattr(settings, "train_on", None) == "all"
     raw = functools.cache(lambda: ChatEncoder(context.tokenizer, templates.built_in("raw", context.tokenizer)))
-    examples, encoder.counts = _conversations(settings, sources), counts
-
-    def render(conversation: Conversation, where: str) -> Rendered:
-        return (raw() if conversation.form == "joined" else encoder).render(conversation, where)
-
+    examples = _conversations(settings, sources)
     while batch := list(itertools.islice(examples, 256)):
         answered = [one for one in batch if all(side.trained or (everything and side.messages) for side in one[1])]
         counts["unanswered"] += len(batch) - len(answered)
-        encoded = iter(encoder.encode([render(side, where) for where, sides in answered for side in sides]))
-        for where, sides in answered:
+        rendered = [
+            [(raw() if side.form == "joined" else encoder).render(side, where) for side in sides]
+            for where, sides in answered
+        ]
+        encoded = iter(encoder.encode([side for sides in rendered for side in sides]))
+        for sides in rendered:
+            where = sides[0].where
             texts = [(ids, trained | everything) for ids, trained in itertools.islice(encoded, len(sides))]
             if not all(trained[1:].any() for _, trained in texts):
                 counts["unanswered"] += 1
-                continue
-            for ids, trained in _after_one_prompt(texts, where):
-                end = np.flatnonzero(trained)[-1] + 1  # What follows the last trained token changes nothing.
-                yield Ids(where, ids[:end], trained[:end])
+            elif len(sides) > 1 and sides[0].text == sides[1].text:
+                counts["identical"] += 1
+            else:
+                counts.update({note for side in sides for note in side.notes})
+                for ids, trained in _after_one_prompt(texts, where):
+                    end = np.flatnonzero(trained)[-1] + 1  # What follows the last trained token changes nothing.
+                    yield Ids(where, ids[:end], trained[:end])
 
 
 def _after_one_prompt(texts: list[tuple[np.ndarray, np.ndarray]], where: str) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -114,7 +134,7 @@ def _corpus(settings: Examples, context: Context, encoder: ChatEncoder, sources:
     corpus = cached_corpus(sources, items, inputs, tokenizer, files.cache_of(settings), key, context.log, counts)
     for name, count in corpus.counts.items():
         if count:
-            context.log.warning(f"{key}: {count:,} of the conversations {_WARNINGS[name]}")
+            context.log.warning(f"{key}: {count:,} of the rows {_WARNINGS[name]}")
     if corpus.largest_id >= context.vocab_size:
         raise DataError(
             f"{corpus.largest_at}: token id {corpus.largest_id} is past the vocabulary of {context.vocab_size}. "
@@ -144,8 +164,8 @@ def _part(name: str, corpus: Corpus, which: slice, texts: int, settings: Example
     spans = np.stack([corpus.starts[:-1], corpus.starts[1:]], -1).reshape(-1, texts, 2)[which]
     fitted = fit(corpus.tokens, spans, settings, context.tokenizer.bos_id)
     if fitted.dropped:
-        fault = f"{fitted.dropped:,} of {len(spans):,} {name} rows are dropped: their prompts fill all of data.seq_len"
-        message = f"{fault} {settings.seq_len}. Raise that, or set data.truncation to keep_end."
+        fault = f"{fitted.dropped:,} of {len(spans):,} {name} rows are dropped: cut to data.seq_len {settings.seq_len}"
+        message = f"{fault}, they have nothing to learn from. Raise that, or set data.truncation to keep_end."
         if fitted.dropped == len(spans):
             raise DataError(message)
         context.log.warning(message)

@@ -138,7 +138,7 @@ class Examples(Files):
     max_completion_length: Count | None = None
     """Keep only this many tokens from there on."""
 
-    def _named(self) -> dict[str, str]:
+    def named_columns(self) -> dict[str, str]:
         if isinstance(self.columns, tuple):
             return dict(zip(self.in_order.get(len(self.columns), ()), self.columns, strict=False))
         usual = {name: part for part, names in self.known_columns.items() for name in names}
@@ -146,15 +146,15 @@ class Examples(Files):
 
     def parts_of_row(self) -> dict[str, tuple[str, ...]]:
         """The names that each part is looked for under. A column that is named for one part serves no other."""
-        named = self._named()
+        named = self.named_columns()
         taken = {name.casefold() for name in named.values()}
         parts = {part: tuple(one for one in names if one not in taken) for part, names in self.known_columns.items()}
-        parts |= {"messages": ()} if "completion" in named and "messages" in parts else {}
+        parts |= {"messages": ()} if "prompt" in named else {}
         return parts | {part: (name,) for part, name in named.items()}
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if self.columns and (not self._named() or self._named().keys() - self.known_columns.keys()):
+        if self.columns and (not self.named_columns() or self.named_columns().keys() - self.known_columns.keys()):
             yield f"columns must give names to some of {', '.join(self.known_columns)}, as in prompt=question."
 
     def identify(self, context: "Context") -> dict[str, str]:
@@ -177,6 +177,11 @@ class Chat(Examples):
 
     train_on: Literal["assistant", "all"] = "assistant"
     """assistant: the text of each assistant turn, and its end of turn."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.train_on == "all" and (self.max_prompt_length or self.max_completion_length):
+            yield "train_on all leaves no prompt to limit. Remove max_prompt_length and max_completion_length."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,6 +33,8 @@ class Source:
     """Given the columns that may be wanted."""
     text: Callable[[], Iterator[str]] | None = None
     """In place of rows: the chunks of one document."""
+    is_table: bool = False
+    """Whether every cell is text."""
 
 
 def find_sources(path: Any, key: str, cache: Path, *, split: str, **hub: str | None) -> list[Source]:
@@ -67,7 +69,7 @@ def _file(path: str, name: str, cache: Path) -> Source:
             yield from text_chunks(file, name)
 
     read: dict[str, Any] = {"text": text} if form == "text" else {"rows": partial(readers.rows, path, name, form)}
-    return Source(name, f"{form}:{digest}", os.path.getsize(path), **read)
+    return Source(name, f"{form}:{digest}", os.path.getsize(path), **read, is_table=form in ("csv", "tsv"))
 
 
 def _pydoc() -> Source:
