@@ -14,6 +14,12 @@ from easylaunch_kernels.target import Target
 FEATURES = frozenset({"bidirectional", "segments", "window", "soft_cap"})
 Function = Callable[[Array, Array, Array, Array | None, Scoring, Tuning], Array]
 _OTHER_GPUS = re.compile(r"\b(AMD|Radeon|K80|[MP]4|[MP]40|M60|[PV]100S?|T4G?|GTX|TITAN|RTX 20\d0|Quadro)\b")
+_FROM_HOPPER = re.compile(r"\bG?[HB][123]00")
+
+
+def _capability(target: Target) -> float:
+    """Of hardware that is not here, a guess from its name."""
+    return target.capability or (0 if _OTHER_GPUS.search(target.kind) else 9 if _FROM_HOPPER.search(target.kind) else 8)
 
 
 class Needs(NamedTuple):
@@ -38,14 +44,17 @@ class Backend:
     largest_head: int | None = None
     block_sizes: tuple[int, ...] = ()
     """Those worth timing."""
+    largest_head_before_hopper: int | None = None
 
     def objection(self, needs: Needs) -> str | None:
         """Why it cannot serve, in words that follow its name."""
         if self.platform and not needs.interpret:
             if self.platform != needs.target.platform:
                 return f"needs a {self.platform.upper()}"
-            if self.platform == "gpu" and _OTHER_GPUS.search(needs.target.kind):
+            if self.platform == "gpu" and _capability(needs.target) < 8:
                 return "needs an NVIDIA GPU from Ampere on"
+            if needs.head_size > (self.largest_head_before_hopper or needs.head_size) and _capability(needs.target) < 9:
+                return f"takes heads of at most {self.largest_head_before_hopper} before Hopper"
         if lacking := needs.features - self.features:
             return f"lacks {', '.join(sorted(lacking))}"
         if needs.dtype not in self.dtypes:
@@ -70,8 +79,15 @@ BACKENDS = {
     "sdpa": Backend(_on_demand("fused", "sdpa"), _NO_CAP),
     "blockwise": Backend(_on_demand("blockwise", "blockwise"), FEATURES, block_sizes=(64, 128, 256, 512, 1024)),
     "flash": Backend(_on_demand("flash", "flash"), FEATURES, "gpu", largest_head=256, block_sizes=(32, 64, 128, 256)),
-    "cudnn": Backend(_on_demand("fused", "cudnn"), _NO_CAP, "gpu", _HALF, largest_head=256),
-    "splash": Backend(_on_demand("splash", "splash"), FEATURES, "tpu", ("float32", "bfloat16"), 256, (256, 512, 1024)),
+    "cudnn": Backend(_on_demand("fused", "cudnn"), _NO_CAP, "gpu", _HALF, 256, largest_head_before_hopper=128),
+    "splash": Backend(
+        _on_demand("splash", "splash"),
+        FEATURES,
+        "tpu",
+        ("float32", "bfloat16"),
+        256,
+        (256, 512, 1024),
+    ),
     "ring": Backend(_on_demand("ring", "ring"), FEATURES | {"sequence"}),
 }
 _BUILT_IN = frozenset(BACKENDS)
@@ -81,8 +97,8 @@ def register_backend(name: str, function: Function, features: Iterable[str] = ()
     """Adds `function(q, k, v, segments, scoring, tuning)`. Calls that need more than its `features` are refused."""
     if name in _BUILT_IN or name == "auto":
         raise ValueError(f"{name!r} is a built-in back end. Choose another name")
-    if unknown := set(features) - FEATURES - {"sequence"}:
-        raise ValueError(f"unknown feature {unknown.pop()!r}. The features are {', '.join(sorted(FEATURES))}")
+    if unknown := set(features) - (known := FEATURES | {"sequence"}):
+        raise ValueError(f"unknown feature {unknown.pop()!r}. The features are {', '.join(sorted(known))}")
     BACKENDS[name] = Backend(function, frozenset(features), **limits)
 
 

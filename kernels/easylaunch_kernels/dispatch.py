@@ -1,5 +1,9 @@
 """The one attention function."""
 
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -49,4 +53,32 @@ def attention(
     name, _ = choose(backend, Needs(target(), q.dtype.name, q.shape[1], q.shape[3], frozenset(features), interpret))
     segments = None if segments is None else jnp.asarray(segments, jnp.int32)
     scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale, causal, window, soft_cap)
-    return BACKENDS[name].function(q, k, v, segments, scoring, Tuning(block_size, axis_name, interpret))
+
+    def attend(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
+        return BACKENDS[name].function(q, k, v, segments, scoring, Tuning(block_size, axis_name, interpret))
+
+    # A TPU kernel's products are either plain or true float32, and the second only of float32 arrays.
+    if BACKENDS[name].platform and jax.default_matmul_precision.value not in (None, "default"):
+        return _at_precision(attend, "highest" if q.dtype == jnp.float32 else "default")(q, k, v, segments)
+    return attend(q, k, v, segments)
+
+
+def _at_precision(function: Callable[..., Array], precision: str) -> Callable[..., Array]:
+    """In the backward pass too, which is traced later."""
+    pin = jax.default_matmul_precision
+
+    def plain(*arrays: Any) -> Array:
+        with pin(precision):
+            return function(*arrays)
+
+    def forward(q: Array, k: Array, v: Array, segments: Array | None) -> tuple[Array, Any]:
+        with pin(precision):
+            return jax.vjp(lambda *qkv: function(*qkv, segments), q, k, v)
+
+    def backward(pull: Any, d_out: Array) -> tuple[Any, ...]:
+        with pin(precision):
+            return *pull(d_out), None
+
+    pinned = jax.custom_vjp(plain)
+    pinned.defvjp(forward, backward)
+    return pinned

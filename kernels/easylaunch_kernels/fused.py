@@ -1,6 +1,6 @@
 """`jax.nn.dot_product_attention`, on XLA or on cuDNN. Both know causality and a causal window; the rest is a mask."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,11 @@ def _call(
         local_window_size=window,
         implementation=implementation,
     )
+
+
+def is_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
+    """A remat policy. cuDNN's results are made inside JAX, where they cannot be given the name `SAVED`."""
+    return bool(primitive.name.startswith("dot_product_attention_fwd"))
 
 
 def sdpa_attention(q: Array, k: Array, v: Array, segments: Array | None, scoring: Scoring, tuning: Tuning) -> Array:

@@ -31,6 +31,8 @@ from easylaunch.training.signals import Interrupted, Signals
 if TYPE_CHECKING:
     from easylaunch.training.state import State
 
+_NO_MATTER = ("log.", "train.time_limit", "model.pretrained")
+
 
 @dataclass(frozen=True)
 class Result:
@@ -89,8 +91,7 @@ def launch(resolved: Resolved[Config], *, overwrite: bool = False, resuming: boo
         for notice in resolved.notices:
             log.info(notice)
         context = Context(config, log, pin=(visit.previous or {}).get("base"))
-        if visit.changed("model.pretrained"):
-            context.pretrained  # noqa: B018  It may have moved, but must have the same weights.
+        visit.check_base(context)
         context.saved_tokenizer = folder.tokenizer_for(config.data, always=resuming) if visit.previous else None
         try:
             return _finished(visit, context) if visit.is_finished else _train(visit, context, signals, clock)
@@ -111,7 +112,7 @@ def _finished(visit: Visit, context: Context) -> Result:
         visit.identify_data(context)
     for change in visit.sources.changes((visit.previous or {}).get("sources", {}), going_on=False):
         context.log.warning(change)
-    if ignored := [str(change) for change in visit.changes if not change.key.startswith(("log.", "train.time_limit"))]:
+    if ignored := [str(change) for change in visit.changes if not change.key.startswith(_NO_MATTER)]:
         advice = "For a new run with them, give another --run-dir."
         context.log.warning(f"Nothing is trained, so these changes do nothing: {'; '.join(ignored)}. {advice}")
     step, run = (visit.previous or {})["step"], shlex.quote(str(folder))
@@ -132,7 +133,10 @@ def _train(visit: Visit, context: Context, signals: Signals, clock: Clock) -> Re
             advice = "Restore them, or start again with `train --overwrite`."
             raise RunError(f"{visit.folder} had reached step {step}, but its checkpoints are gone. {advice}")
         if fork := visit.fork:
+            context.pin = context.pin or fork.pin_for(context.config.model)
             context.saved_tokenizer = context.saved_tokenizer or fork.folder.tokenizer_for(context.config.data)
+        if context.pretrained and str(visit.folder.path.resolve()) in context.pretrained.folders():
+            raise RunError(f"model.pretrained needs the run's own folder, {visit.folder}. Give another --run-dir.")
     with signals.raising():
         visit.identify_data(context)
     from easylaunch.training.session import train_in

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from easylaunch.config.code import importable
+from easylaunch.config.fields import Role
+from easylaunch.config.identity import changes
 from easylaunch.config.merge import Resolved
 from easylaunch.config.values import Words
 from easylaunch.context import Context
@@ -48,7 +50,11 @@ def _score(resolved: Resolved[Config], saved: Saved | None, own: bool) -> dict[s
         for notice in resolved.notices:
             log.info(notice)
         context = Context(config, log, training=False, pin=record.get("base"))
+        for change in changes(saved.folder.saved_config(), config) if saved and own else ():
+            if change.role is Role.FIXED and change.key.startswith(("model.", "lora.")):
+                log.warning(f"This is not quite the model that was trained: {change}")
         if saved:
+            context.pin = context.pin or saved.pin_for(config.model)
             context.saved_tokenizer = saved.folder.tokenizer_for(config.data, always=own)
         if saved and saved.caveat:
             log.warning(saved.caveat)

@@ -2,6 +2,7 @@ import argparse
 
 from benchmarks import data, importing, kernels, lora, startup, training
 from benchmarks.cases import CASES
+from benchmarks.machine import machine
 from easylaunch.diagnosis.machine import attached
 
 parser = argparse.ArgumentParser("scripts/bench", description="Measures speed and memory. Run it on an idle machine.")
@@ -15,6 +16,7 @@ arguments, flags = parser.parse_known_args()
 others = {"kernels": kernels, "data": data, "startup": startup, "import": importing}
 if unknown := set(arguments.which) - {*CASES, *others, "lora", "lora-peers"}:
     parser.error(f"unknown benchmark {unknown.pop()}")
+machine()
 for name in arguments.which or (["1b", "kernels"] if attached() else ["standard", "long", "kernels"]):
     if name in others:
         others[name].measure()

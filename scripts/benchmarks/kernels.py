@@ -1,12 +1,12 @@
 """A forward and a backward pass of each attention back end, beside PyTorch's."""
 
-import importlib.util
 import json
 import statistics
 import sys
 import time
 from collections.abc import Iterator
 
+from benchmarks.machine import machine
 from benchmarks.processes import measured
 from easylaunch.diagnosis.machine import attached
 
@@ -48,11 +48,13 @@ def _torch() -> Iterator[Result]:
 
 def measure() -> None:
     best: dict[str, dict[str, float]] = {}
-    for side in ("jax", "torch") if importlib.util.find_spec("torch") else ("jax",):
+    for side in ("jax", "torch") if machine()["torch"] else ("jax",):
         for _, line in measured([sys.executable, "-m", "benchmarks.kernels", side]).lines:
             if line.startswith('["'):
                 case, backend, seconds = json.loads(line)
                 best.setdefault(backend, {}).setdefault(case, seconds)
+            elif "does not run" in line:
+                print(line, end="")
     cases = list(dict.fromkeys(case for row in best.values() for case in row))
     print(f"causal attention, forward and backward, {_DTYPE}, at the best block size: ms")
     print(f"{'':<12}" + "".join(f"{case:>20}" for case in cases))

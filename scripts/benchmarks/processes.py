@@ -5,9 +5,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+
+class Failure(Exception):
+    """A process that is measured did not end as it should."""
 
 
 class Measured(NamedTuple):
@@ -23,20 +28,26 @@ def measured(
     """With no `cache`, the process finds an empty one. It is ended at a line that starts with `until`."""
     with tempfile.TemporaryDirectory() as scratch:
         environment = os.environ | {"EASYLAUNCH_CACHE": str(cache or scratch), "HF_HUB_OFFLINE": "1", "TMPDIR": scratch}
+        # One GPU for each trainer, and a compile cache that is as warm for PyTorch as for us.
+        environment["CUDA_VISIBLE_DEVICES"] = environment.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        environment["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(cache or scratch, "inductor")
         start = time.perf_counter()
         process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment, cwd=scratch
         )
-        lines = []
+        lines, deadline = [], threading.Timer(1800, process.kill)
+        deadline.daemon = True
+        deadline.start()
         for line in process.stdout or ():
             lines.append((time.perf_counter() - start, line))
             if until and line.startswith(until):
                 os.kill(process.pid, signal.SIGKILL)
                 status = None
                 break
+        deadline.cancel()
         _, waited, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(waited)
         seconds = time.perf_counter() - start
     if status is not None and (until or process.returncode != status):
-        sys.exit(f"{' '.join(command)} exited with {process.returncode}:\n{''.join(line for _, line in lines)}")
+        raise Failure(f"{' '.join(command)} exited with {process.returncode}:\n{''.join(line for _, line in lines)}")
     return Measured(seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10), lines)

@@ -1,6 +1,5 @@
 """easylaunch against other trainers, on one model, in turn."""
 
-import importlib.util
 import json
 import sys
 import tempfile
@@ -8,7 +7,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.cases import CASES, STEPS, WARM_UP, Case
-from benchmarks.processes import measured
+from benchmarks.machine import machine
+from benchmarks.processes import Failure, measured
 from easylaunch.diagnosis.machine import attached
 
 _HOOK = Path(__file__).with_name("first_step.py")
@@ -29,7 +29,8 @@ def _run(command: list[str], case: Case, cache: Path) -> dict[str, float]:
     if "perf/mfu" in last:
         host = sum(last[key] - metrics[WARM_UP][key] for key in ("time/data_s", "time/hooks_s"))
         found["data, logging and hooks, %"] = 100 * host / seconds
-        found["share of the product rate, %"] = 100 * speed * last["perf/mfu"] / last["perf/tokens_per_s"]
+        found["MFU, %"] = 100 * speed * last["perf/mfu"] / last["perf/tokens_per_s"]
+        found["share of the product rate, %"] = found["MFU, %"] * machine()["stated over timed"]
     return found
 
 
@@ -48,7 +49,7 @@ def _commands(name: str, flags: list[str], peers: dict[str, str | None]) -> dict
     }
     ours = [sys.executable, "-m", "easylaunch", "train", *(f"--{key}={value}" for key, value in settings.items())]
     commands = {"easylaunch": [*ours, *flags]}
-    if importlib.util.find_spec("torch"):
+    if machine()["torch"]:
         commands["Trainer"] = [sys.executable, "-m", "benchmarks.peers.trainer", name]
         commands |= {"+ compile": [*commands["Trainer"], "--compile"]} if attached() == "gpu" else {}
     for peer, python in peers.items():
@@ -63,7 +64,14 @@ def compare(name: str, rounds: int, flags: list[str], peers: dict[str, str | Non
         cold = measured(commands["easylaunch"], Path(cache), until='{"step": 1,').seconds
         for number in range(rounds):
             for trainer in list(commands)[:: -1 if number % 2 else 1]:
-                results[trainer].append(_run(commands[trainer], case, Path(cache)))
+                try:
+                    results[trainer].append(_run(commands[trainer], case, Path(cache)))
+                except Failure as error:
+                    if trainer == "easylaunch":
+                        raise
+                    print(f"{trainer} is left out: {str(error)[-2000:]}")
+                    del commands[trainer], results[trainer]
+                    continue
                 print(
                     f"round {number + 1}, {trainer}: {results[trainer][-1]['tokens/s']:.0f} tokens/s", file=sys.stderr
                 )

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import re
 import subprocess
 import sys
@@ -33,7 +34,7 @@ def states(out):
 
 @pytest.mark.slow
 def test_doctor_lists_the_machine_and_checks_each_back_end():
-    done = tiny.process("doctor")
+    done = tiny.process("doctor", env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"})
     assert done.returncode == 0 and f"jax {jax.__version__}" in done.stdout and "device 0  cpu" in done.stdout
     assert states(done.stdout) == dict.fromkeys(["sdpa", "blockwise", "ring"], "ok") | dict.fromkeys(
         ["flash", "cudnn", "splash"], "unusable"

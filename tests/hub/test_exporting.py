@@ -40,7 +40,9 @@ def test_an_export_replaces_a_model_only_when_told_and_leaves_only_the_new_weigh
     assert {file.name for file in Path("base").glob("*.safetensors")} == set(index["weight_map"].values())
     assert cli("export", "first", "base", "--overwrite")[0] == 0
     assert tiny.snapshot("base") == before
-    for other in (".", "first", "text.txt"):
+    os.mkdir("own")
+    Path("own/embeddings.safetensors").touch()
+    for other in (".", "first", "text.txt", "own", "gs://bucket/model"):
         assert cli("export", "first", other, "--overwrite")[0] == 2
 
 

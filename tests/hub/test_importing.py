@@ -30,7 +30,7 @@ def edit(**changes):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic' is not implemented"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 2, "mrope_section": [1]}}, "mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5 is not implemented for llama"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config .* is not implemented"),
+        ({"quantization_config": {"bits": 4}}, "weights are quantized"),
         ({"hidden_act": "xielu"}, "hidden_act = 'xielu'"),
         ({"hidden_size": "wide"}, "hidden_size"),
     ],
@@ -52,6 +52,8 @@ def test_both_layouts_of_a_config_mean_the_same():
     new = read_config({"model_type": "llama", "rope_parameters": rope | {"rope_theta": 5e5}}, "new")
     assert old == new
     assert (old.rope_theta, old.rope_scaling.original_max_position_embeddings) == (5e5, 64)
+    listed = {"model_type": "mistral", "num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]}
+    assert read_config(listed | {"architectures": ["MistralForCausalLM"]}, "listed").windows == (None, 4096)
     gemma = read_config({"model_type": "gemma3_text", "sliding_window_pattern": 6, "sliding_window": 512}, "gemma")
     assert gemma.windows == ((512,) * 5 + (None,)) * 4 + (512, 512)
 

@@ -47,6 +47,26 @@ def test_a_run_as_the_pretrained_model_stays_at_the_step_that_was_read():
     tiny.assert_same_bits(load_file(easylaunch.export("run", "after") / "model.safetensors"), before)
 
 
+def test_no_command_destroys_a_base_that_is_needed_and_a_chain_survives_its_move(cli):
+    on_run = SECTIONS | {"model": SECTIONS["model"] | {"pretrained": "one"}}
+    tiny.train("one", **SECTIONS)
+    tiny.train("two", **on_run)
+    with pytest.raises(easylaunch.RunError, match="needs the run's own folder"):
+        easylaunch.train(tiny.config(run_dir="one", **on_run), overwrite=True)
+    assert "is a model that two started from" in cli("export", "two", "base", "--overwrite")[2]
+    os.rename("base", "moved")
+    assert "easylaunch resume one --model.pretrained NEW" in cli("export", "two", "out")[2]
+    assert cli("resume", "one", "--model.pretrained", "moved")[0] == cli("export", "two", "out")[0] == 0
+
+
+@pytest.mark.slow
+def test_an_adapter_export_has_what_a_run_before_the_fork_trained():
+    tiny.train("parent", **SECTIONS | {"model": {"pretrained": "base"}})
+    tiny.train(model={"pretrained": "base"}, lora={"rank": 2, "targets": r"layers\.0"}, train={"fork_from": "parent"})
+    easylaunch.export("run", "adapter", adapter=True)
+    assert np.abs(our_logits("run") - our_logits(model={"pretrained": "adapter"})).max() < 1e-5
+
+
 class Own(nnx.Module):
     def __init__(self, rngs):
         self.embed, self.out = nnx.Embed(264, 8, rngs=rngs), nnx.Linear(8, 264, rngs=rngs)

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from easylaunch_kernels import Scoring, attention, backends, flash, register_backend, ring, tiles
 from easylaunch_kernels.backends import BACKENDS, Needs, choose
-from easylaunch_kernels.target import Target
+from easylaunch_kernels.target import Target, target
 
 CASES = {
     **{f"length {length}": {"length": length, "segments": "packed"} for length in (1, 127, 129, 192)},
@@ -100,6 +100,11 @@ def test_output_and_gradients_match_vanilla(backend, dtype, case):
     ),
 )
 def test_the_real_kernels_match_vanilla(backend, dtype, case):
+    assert jax.default_backend() != "cpu", "JAX finds no accelerator"
+    if backend == "cudnn" and (
+        objection := BACKENDS[backend].objection(Needs(target(), dtype, 1, CASES[case].get("size", 8)))
+    ):
+        pytest.skip(objection)
     assert_matches_vanilla(results(case, backend, dtype, interpret=False), case, dtype)
 
 
@@ -161,6 +166,8 @@ H100, T4, TPU, CPU = (
         (Needs(T4, "float16", 4096, 128), "blockwise"),
         (Needs(TPU, "bfloat16", 4096, 128, frozenset({"segments"})), "splash"),
         (Needs(TPU, "bfloat16", 4096, 128, frozenset({"sequence"})), "ring"),
+        (Needs(Target("gpu", "NVIDIA T1000", 7.5), "bfloat16", 4096, 128), "blockwise"),
+        (Needs(Target("gpu", "NVIDIA RTX 2000 Ada Generation", 8.9), "bfloat16", 4096, 128), "cudnn"),
         (Needs(CPU, "float32", 4096, 64), "blockwise"),
     ],
 )
@@ -180,3 +187,9 @@ def test_a_back_end_that_cannot_honour_a_call_refuses_and_lists_those_that_can(m
     ):
         with pytest.raises(ValueError, match=f"'{backend}' {fault}. Use one of: vanilla, blockwise, ring$"):
             attention(q, k, v, soft_cap=2.0, backend=backend)
+
+
+def test_a_kernel_keeps_its_gradients_under_a_precision_that_its_compiler_lacks():
+    with jax.default_matmul_precision("high"):
+        found = results.__wrapped__("length 129", "splash", "float32")
+    assert_matches_vanilla(found, "length 129", "float32")

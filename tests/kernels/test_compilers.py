@@ -53,8 +53,8 @@ JOBS = {
         **variants("flash"),
     },
     "v5e": {"step": ("step", {"mesh": MESH}), **growth("splash"), **variants("splash")},
-    "v5p": {"step": ("step", {"mesh": (1, 8, 1, 1)})},
-    "v6e": {"step": ("step", {"mesh": (1, 4, 2, 1)})},
+    "v5p": {"step": ("step", {"mesh": (1, 8, 1, 1), "precision": "highest"})},
+    "v6e": {"step": ("step", {"mesh": (1, 4, 2, 1), "precision": "high"})},
 }
 
 
@@ -143,5 +143,6 @@ def test_a_spread_sequence_gets_flash_if_the_heads_divide_and_else_the_ring():
 def test_cudnn_is_lowered_with_the_window_or_with_a_mask():
     plain, packed = compiled("h100")["cudnn"], compiled("h100")["cudnn, packed"]
     assert plain["attention"] == "cudnn" and "__cudnn$fmhaSoftmaxBackward" in plain["text"]
+    assert plain["text"].count("__cudnn$fmhaSoftmax(") == 1  # Selective remat does not run it again.
     assert re.search(r"sliding_window_length\\22: 100\b", plain["text"]) and "CAUSAL" in plain["text"]
     assert "__cudnn$fmhaScaleBiasSoftmaxBackward" in packed["text"]

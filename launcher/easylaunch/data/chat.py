@@ -27,8 +27,6 @@ from easylaunch.errors import DataError
 _HERE, _QUOTE = "\ufdd0", "\ufdd1"
 _TURN = {"role": "assistant", "content": _HERE}
 _OTHER = "Mend the row, or set data.chat_template."
-_TODAY = datetime.datetime(2024, 7, 26)
-"""For a template that writes the date. The real one would change a run's tokens overnight."""
 
 Span = tuple[int, int]
 
@@ -45,7 +43,7 @@ class Rendered(NamedTuple):
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, template: Any) -> None:
         self._tokenizer, self._renderer = tokenizer, copy.copy(tokenizer.for_transformers)
-        self._renderer.chat_template = template
+        self._renderer.chat_template = _dated(template)
         parts = json.loads(self._renderer.backend_tokenizer.to_str())
         # The template writes BOS if it wants one. The post-processor would also trim spaces off the offsets.
         parts |= {"post_processor": None, "truncation": None, "padding": None}
@@ -77,9 +75,7 @@ class ChatEncoder:
     def _render(self, messages: list[Message], tools: Any, where: str, prompt: bool = False) -> str:
         try:
             return str(
-                self._renderer.apply_chat_template(
-                    messages, tools, tokenize=False, add_generation_prompt=prompt, strftime_now=_TODAY.strftime
-                )
+                self._renderer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=prompt)
             )
         except Exception as error:  # A template can raise anything.
             raise DataError(f"{where}: the chat template fails ({type(error).__name__}: {error}). {_OTHER}") from None
@@ -200,7 +196,7 @@ class ChatEncoder:
         return [self._tokens(one, encoding) for one, encoding in zip(batch, encodings, strict=True)]
 
     @cached_property
-    def _literal(self) -> tuple[Any, dict[int, int]]:
+    def _literal(self) -> tuple[Any, dict[Any, int]]:
         """A tokenizer that reads a special token only after a mark, and the true id for each of those."""
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         backend.encode_special_tokens = True
@@ -229,6 +225,14 @@ class ChatEncoder:
         for start, end in rendered.spans:  # A header's token may have swallowed a space of the text.
             trained |= (starts < end) & (ends > start) & ~(is_added & (starts < start))
         return ids, trained
+
+
+def _dated(template: Any) -> Any:
+    """A template that wrote today's date would change a run's tokens overnight."""
+    if isinstance(template, dict):
+        return {name: _dated(one) for name, one in template.items()}
+    day = datetime.datetime(2024, 7, 26)
+    return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: json.dumps(day.strftime(call[2])), template)
 
 
 def _any_of(texts: Any) -> re.Pattern[str]:

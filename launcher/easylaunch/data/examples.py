@@ -148,6 +148,9 @@ def parts(settings: Examples, context: Context) -> dict[str, Part]:
     files.check_paths(settings, context.training)
     encoder = ChatEncoder(context.tokenizer, choose_template(settings, context))
     context.facts |= {"end_of_turn": encoder.end_of_turn, "chat_tokens": encoder.markers()}
+    if isinstance(encoder.end_of_turn, str):
+        fault = f"The chat template ends a turn with {encoder.end_of_turn!r}, which is no token of this tokenizer"
+        context.log.warning(f"{fault}. To stop there, generation will need it as a stop string.")
     texts, found = 2 if isinstance(settings, Preference) else 1, dict[str, tuple[Corpus, slice]]()
     if context.training or settings.eval_fraction:
         corpus = _corpus(settings, context, encoder, files.sources_of(settings, "data.path"), "data.path")

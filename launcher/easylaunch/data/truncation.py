@@ -33,7 +33,7 @@ def fit(tokens: np.ndarray, spans: np.ndarray, settings: Examples, bos_id: int |
         lengths = np.minimum(prompt + answers - skipped, window)
         cut = np.stack([begins + skipped, begins + skipped + lengths], -1)
         kept[example] = all((tokens[begin + 1 : end] < UNTRAINED).any() for begin, end in cut)
-        kept[example] &= len(cut) == 1 or not np.array_equal(*(tokens[begin:end] for begin, end in cut))
+        kept[example] &= len(cut) == 1 or not np.array_equal(tokens[slice(*cut[0])], tokens[slice(*cut[1])])
         truncated += bool(kept[example] and (cut != spans[example]).any())
         if skipped and bos_id is not None and tokens[begins[0]] & ID == bos_id:
             heads[example] = bos_id

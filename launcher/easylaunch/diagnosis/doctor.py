@@ -5,7 +5,8 @@ import os
 import jax
 
 from easylaunch.context import Context
-from easylaunch.diagnosis.kernels import Case, check_backends, time_backends
+from easylaunch.data.settings import Examples
+from easylaunch.diagnosis.kernels import Case, check_backend, check_backends, time_backends
 from easylaunch.diagnosis.machine import idle_accelerator
 from easylaunch.errors import ConfigError, UsageError
 from easylaunch.models import tuning
@@ -32,9 +33,16 @@ def examine(context: Context) -> bool:
         print(f"  {verdict.backend:<11}{verdict.state:<10}{verdict.detail}", flush=True)
         sound &= verdict.state != "FAILED"
     if isinstance(context.config.model, Transformer):
-        assembly.create_layout(context)
+        _build(context)
         print(f"\nThis config gets {context.choices['attention']}: {context.reasons['attention']}.")
     return sound
+
+
+def _build(context: Context) -> None:
+    """The rows of chats and pairs are as wide as their data needs, so that is read if the config names any."""
+    if isinstance(context.config.data, Examples) and context.config.data.path is not None and context.row is None:
+        assembly.create_data(context)
+    assembly.create_layout(context)
 
 
 def tune(context: Context) -> None:
@@ -43,7 +51,7 @@ def tune(context: Context) -> None:
     if not isinstance(model, Transformer):
         raise ConfigError("--tune times the attention of model.type transformer. Give a config with that.")
     assembly.check_batch(context)
-    assembly.create_layout(context)
+    _build(context)
     with jax.set_mesh(context.mesh):
         needs = needs_of(context, model, context.choices["dtype"])
     devices, group = batch_devices(context.mesh), model.num_attention_heads // (model.num_key_value_heads or 1)
@@ -53,6 +61,8 @@ def tune(context: Context) -> None:
     about = ", ".join([f"{case.heads} heads of {needs.head_size}", needs.dtype, *sorted(needs.features)])
     print(f"\nforward and backward, {rows} × {needs.length} tokens, {about}", flush=True)
     timings = time_backends(case, context.log.warning)
+    while timings and (verdict := check_backend(*timings[0][1:])).state == "FAILED":
+        context.log.warning(f"{verdict.backend} with blocks of {timings.pop(0).block_size} is wrong: {verdict.detail}")
     for timing in timings:
         blocks = f"blocks of {timing.block_size}" if timing.block_size else ""
         print(f"  {timing.backend:<11}{blocks:<16}{timing.seconds * 1e3:9.2f} ms")

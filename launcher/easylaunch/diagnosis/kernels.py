@@ -1,5 +1,6 @@
-"""Checks and times attention back ends on this machine's first device."""
+"""Checks and times attention back ends on this machine's first device; `ring`, on its first two."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -56,12 +57,16 @@ class Case(NamedTuple):
             else None
         )
 
-        def both(
-            q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array, ids: jax.Array | None
-        ) -> tuple[jax.Array, ...]:
-            out, back = jax.vjp(
-                lambda *qkv: attention(*qkv, segments=ids, backend=backend, block_size=block_size, **options), q, k, v
-            )
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array | None) -> jax.Array:
+            axis = "ring" if backend == "ring" else None
+            return attention(q, k, v, segments=ids, backend=backend, block_size=block_size, axis_name=axis, **options)
+
+        def both(*arrays: Any) -> tuple[jax.Array, ...]:
+            (*qkv, d_out, ids), function = arrays, attend
+            if backend == "ring":
+                mesh, tokens = jax.sharding.Mesh(jax.devices()[:2], ("ring",)), jax.sharding.PartitionSpec(None, "ring")
+                function = jax.shard_map(attend, mesh=mesh, in_specs=tokens, out_specs=tokens, check_vma=False)
+            out, back = jax.vjp(lambda q, k, v: function(q, k, v, ids), *qkv)
             return out, *back(d_out)
 
         compiled, segments = jax.jit(both), jax.device_put(ids)
@@ -71,13 +76,13 @@ class Case(NamedTuple):
 class Verdict(NamedTuple):
     backend: str
     state: str
-    """ok, FAILED or unusable."""
+    """ok, FAILED, unusable or unchecked."""
     detail: str
 
 
-def _results(case: Case, backend: str, dtype: str) -> list[np.ndarray]:
+def _results(case: Case, backend: str, dtype: str, block_size: int | None = None) -> list[np.ndarray]:
     with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
-        return [np.asarray(x, np.float32) for x in case.passes(backend)(*case.arrays(dtype))]
+        return [np.asarray(x, np.float32) for x in case.passes(backend, block_size)(*case.arrays(dtype))]
 
 
 def _errors(found: list[np.ndarray], exact: list[np.ndarray]) -> np.ndarray:
@@ -88,38 +93,44 @@ def _reason(error: Exception) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"
 
 
+@functools.cache
+def _vanilla(case: Case, dtype: str) -> list[np.ndarray]:
+    return _results(case, "vanilla", dtype)
+
+
 def check_backends() -> Iterator[Verdict]:
+    return (check_backend(name) for name in list(BACKENDS) if name != "vanilla")
+
+
+def check_backend(name: str, block_size: int | None = None) -> Verdict:
     """Output and gradients against `vanilla`: to 1e-4 in float32, and in bfloat16 to twice vanilla's own error."""
-    dtypes = ("float32",) if target().platform == "cpu" else ("float32", "bfloat16")
+    # Each length is a few of that device's blocks, and no whole number of them.
+    dtypes, length = (("float32",), 300) if target().platform == "cpu" else (("float32", "bfloat16"), 1100)
     cases = [
-        Case(Needs(target(), dtype, 300, 64, frozenset(features)), 2, 4, 2) for dtype in dtypes for features in _CHECKS
+        Case(Needs(target(), dtype, length, 64, frozenset(features)), 2, 4, 2)
+        for dtype in dtypes
+        for features in _CHECKS
     ]
-    exact = {case: _results(case, "vanilla", "float32") for case in cases}
-    for name, backend in BACKENDS.items():
-        if name == "vanilla":
-            continue
-        if not (suited := [case for case in cases if backend.objection(case.needs) is None]):
-            yield Verdict(name, "unusable", str(backend.objection(cases[-len(_CHECKS)].needs)))
-            continue
-        worst: dict[str, float] = {}
-        for case in suited:
-            dtype, about = case.needs.dtype, ", ".join([case.needs.dtype, *sorted(case.needs.features)])
-            allowed = 1e-4 if dtype == "float32" else 2 * _errors(_results(case, "vanilla", dtype), exact[case])
-            try:
-                errors = _errors(_results(case, name, dtype), exact[case])
-            except Exception as error:  # A compiler's or a driver's, of any kind.
-                yield Verdict(name, "FAILED", f"{about}: {_reason(error)}")
-                break
-            if not (errors <= allowed).all():
-                yield Verdict(
-                    name, "FAILED", f"{about}: output, dq, dk, dv are off by {', '.join(f'{e:.1e}' for e in errors)}"
-                )
-                break
-            worst[dtype] = max(worst.get(dtype, 0), float(errors.max()))
-        else:
-            yield Verdict(
-                name, "ok", "largest error " + ", ".join(f"{error:.1e} in {dtype}" for dtype, error in worst.items())
-            )
+    if not (suited := [case for case in cases if BACKENDS[name].objection(case.needs) is None]):
+        return Verdict(name, "unusable", str(BACKENDS[name].objection(cases[-len(_CHECKS)].needs)))
+    if name == "ring" and len(jax.devices()) < 2:
+        return Verdict(name, "unchecked", "on one device it is blockwise")
+    worst: dict[str, float] = {}
+    for case in suited:
+        dtype, about = case.needs.dtype, ", ".join([case.needs.dtype, *sorted(case.needs.features)])
+        exact = _vanilla(case, "float32")
+        allowed = 1e-4 if dtype == "float32" else 2 * _errors(_vanilla(case, dtype), exact)
+        try:
+            errors = _errors(_results(case, name, dtype, block_size), exact)
+        except Exception as error:  # A compiler's or a driver's, of any kind.
+            return Verdict(name, "FAILED", f"{about}: {_reason(error)}")
+        if not (errors <= allowed).all():
+            sizes = ", ".join(f"{error:.1e}" for error in errors)
+            return Verdict(name, "FAILED", f"{about}: output, dq, dk, dv are off by {sizes}")
+        worst[dtype] = max(worst.get(dtype, 0), float(errors.max()))
+    return Verdict(
+        name, "ok", "largest error " + ", ".join(f"{error:.1e} in {dtype}" for dtype, error in worst.items())
+    )
 
 
 def time_backends(case: Case, warn: Callable[[str], None]) -> list[Timing]:

@@ -44,7 +44,7 @@ def stored_tensors(run: "Run") -> Tensors:
 def merged_tensors(run: "Run") -> Tensors:
     weights, model = stored_tensors(run), run.config["model"]
     if run.saved.facts().get("without_base"):
-        base = base_tensors(run.base(), model.get("new_tokens", 0))
+        base = base_tensors(run.base, model.get("new_tokens", 0))
         weights = {name: tensor.rounded(model["param_dtype"]) for name, tensor in base.items()} | weights
     added = {name: weights.pop(name).whole() for name in list(weights) if name.endswith(ADDED)}
     for name in (EMBEDDING, HEAD):

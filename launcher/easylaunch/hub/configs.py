@@ -20,7 +20,8 @@ _HARMLESS = re.compile(
     r"_.*|.*_token_id|summary_.*|unsloth_.*|.*_version|(torch_)?dtype|use_cache|cache_implementation|initializer_range"
     r"|pretraining_tp|is_llama_config|transformers\.js_config|task_specific_params|n_ctx|reorder_and_upcast_attn"
     r"|id2label|label2id|output_.*|return_dict|gradient_checkpointing|tokenizer_class|max_length|do_sample|temperature"
-    r"|top_[kp]|use_flash_attn|attn_implementation|sliding_window_size"
+    r"|top_[kp]|use_flash_attn|attn_implementation|sliding_window_size|predict_special_tokens"
+    r"|max_sequence_length"
 )
 _ROPE_KEYS = {
     "linear": ("factor",),
@@ -37,6 +38,8 @@ def read_config(config: dict[str, Any], where: str, ignored: Collection[str] = (
     """Every key is either honoured, known not to change the model, or refused."""
     rest = {key: value for key, value in config.items() if key not in ignored}
     kind, family = _family(rest, where)
+    if config.get("quantization_config"):
+        raise ConfigError(f"{where}: quantization_config says that the weights are quantized. Use the original model.")
     try:
         if kind == OWN:
             settings = {key: rest.pop(key) for key in SHAPE if key in rest}
@@ -68,8 +71,9 @@ def _family(rest: dict[str, Any], where: str) -> tuple[str, Family]:
     if not isinstance(kind, str) or kind not in FAMILIES:
         known = ", ".join(name for name in FAMILIES if name != OWN)
         raise ConfigError(f"{where}: model_type {kind!r} is not implemented. The families are {known}.")
-    family = FAMILIES[kind]
-    if classes and classes != [family.architecture]:
+    # As transformers does.
+    family = FAMILIES[kind := "ministral" if kind == "mistral" and rest.get("layer_types") else kind]
+    if classes and classes not in ([family.architecture], [family.architecture.replace("Ministral", "Mistral")]):
         raise ConfigError(f"{where}: the architecture {classes} is not implemented. Use a {family.architecture}.")
     return kind, family
 
@@ -77,6 +81,8 @@ def _family(rest: dict[str, Any], where: str) -> tuple[str, Family]:
 def _settings(rest: dict[str, Any], kind: str, family: Family) -> dict[str, Any]:
     """Takes the keys that it reads out of `rest`."""
     settings = {key: rest.pop(family.keys.get(key, key), absent) for key, absent in family.options.items()}
+    if wrong := [key for key in SHAPE[:7] if type(settings.get(key) or 0) is not int]:
+        raise ValueError(f"{family.keys.get(wrong[0], wrong[0])} = {settings[wrong[0]]!r} is not a whole number")
     # Gemma's files have a second, unused, name for the activation.
     for key in (*family.only, "hidden_act"):
         rest.pop(key, None)

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
+from easylaunch.config.units import is_url
 from easylaunch.data.tokenizer import Tokenizer, load_tokenizer
 from easylaunch.errors import UsageError
 from easylaunch.hub.card import model_card
@@ -34,6 +35,8 @@ def export(
     public: bool = False,
 ) -> Path:
     """`run` is RUN, RUN@STEP or RUN@best. The options are those of `easylaunch export`. Gives the folder."""
+    if is_url(os.fspath(out)):
+        raise UsageError(f"{out}: an export goes to a mounted file system, or with --push to the hub. Give a path.")
     saved, target = find_checkpoint(os.fspath(run)), Path(os.path.abspath(os.path.expanduser(out)))
     base = model_name(os.fspath(base)) if base else None
     source, shard_bytes = Run(saved, os.fspath(run), base), _bytes(max_shard_size)
@@ -41,6 +44,8 @@ def export(
     check_target(target, overwrite)
     if public and not push:
         raise UsageError("--public is for an upload. Add --push REPO.")
+    if push and adapter and source.base.folders():
+        raise UsageError(f"The adapter's base, {source.base.name}, is not on the hub. Push the merged model instead.")
     if push:
         from easylaunch.hub import push as uploading
 
@@ -69,7 +74,7 @@ def _bytes(size: str | int) -> float:
 
 
 def _check(run: Run, target: Path, dtype: str, adapter: bool, base: str | None) -> None:
-    name, folder = run.config["model"].get("pretrained"), run.saved.folder
+    folder = run.saved.folder
     if dtype not in ("auto", "float32", "bfloat16", "float16"):
         raise UsageError(f"dtype {dtype!r} is unknown. Use float32, bfloat16 or float16.")
     if adapter and not run.lora.rank:
@@ -77,8 +82,8 @@ def _check(run: Run, target: Path, dtype: str, adapter: bool, base: str | None) 
     if (adapter or base) and not run.saved.facts().get("without_base"):
         flag = "--adapter" if adapter else "--base"
         raise UsageError(f"{folder} is no adapter on a model.pretrained, and holds all its weights. Leave out {flag}.")
-    if name and target.resolve() == Path(base or name).resolve():
-        raise UsageError(f"{target} is the model that {folder} started from. Give another folder.")
+    if str(target.resolve()) in [*run.folders()[1:], *run.record.get("base", {}).get("folders", ())]:
+        raise UsageError(f"{target} is a model that {folder} started from. Give another folder.")
 
 
 def _write(run: Run, folder: Path, dtype: str, adapter: bool, shard_bytes: float, log: Log) -> str | None:
@@ -98,6 +103,11 @@ def _write(run: Run, folder: Path, dtype: str, adapter: bool, shard_bytes: float
         log.warning(f"The family {run.shape.family} cannot hold this shape, so it is written as {family}.")
     generation = _generation(run, tokenizer)
     write_json(folder / "generation_config.json", generation)
+    # In generation_config.json, a stop string would make every plain call of `generate` fail.
+    if isinstance(ending := run.record.get("end_of_turn"), str):
+        log.warning(f"A turn ends with {ending!r}, which is no token. Give that to generation as a stop string.")
+    elif adapter and ending not in (None, *stop_ids(run.base.generation(), None)):
+        log.warning("PEFT takes the base's stop tokens. Pass generate the generation_config.json of this folder.")
     if adapter:
         _write_adapter(run, tensors, Names(run.trained_shape, family), folder, dtype, log)
         return "peft"
@@ -111,7 +121,7 @@ def _write_adapter(run: Run, merged: Any, names: Any, folder: Path, dtype: str, 
     from easylaunch.hub.checkpoint import stored_tensors
     from easylaunch.hub.peft import adapter
 
-    base, grown = run.base(), bool(run.config["model"].get("new_tokens"))
+    base, grown = run.base, bool(run.config["model"].get("new_tokens"))
     tensors, config = adapter(stored_tensors(run), merged, run.lora, run.record.get("token_ids", ()), names, grown)
     config |= {"base_model_name_or_path": base.name, "revision": base.revision}
     if os.path.isabs(base.name) and not os.path.isfile(os.path.join(base.name, "config.json")):

@@ -82,6 +82,7 @@ FAMILIES = {
         "Phi3ForCausalLM",
         _sizes(32064, 3072, 8192, 32, 32, None, None, max_position_embeddings=4096, sliding_window=None)
         | {"rms_norm_eps": 1e-5, "partial_rotary_factor": 1.0},
+        only={"full_attn_mod": 1, "interpolate_factor": 1},
         layers={**dict.fromkeys(["q_proj", "k_proj", "v_proj"], "qkv_proj")}
         | dict.fromkeys(["gate_proj", "up_proj"], "gate_up_proj"),
     ),

@@ -67,7 +67,7 @@ def adapter(
     layers = {name.removesuffix(".weight"): parts for name, parts in names.parts.items() if name.endswith(".weight")}
     embedding, tied = names.theirs(EMBEDDING).removesuffix(".weight"), HEAD not in names.parts
     layers.setdefault("lm_head", [HEAD])
-    whole = {name.rpartition(".")[0] for name, parts in names.parts.items() if any(map(lora.trains, parts))}
+    whole = {name.rpartition(".")[0] for name, parts in names.parts.items() if any(part in trained for part in parts)}
     # PEFT keeps rows or factors for a layer, never both. A copy of either side of a tie undoes that.
     both = bool(token_ids) and "lm_head.lora_A" in trained
     whole |= {embedding, "lm_head"} if grown or both or (tied and embedding in whole) else set()
@@ -117,7 +117,9 @@ def _fused_factors(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """Several adapters on the parts of a fused layer are one of their joint rank, with blocks on B's diagonal."""
     layers = [part.removesuffix("weight") for part in parts]
-    adapted = [layer for layer in layers if f"{layer}lora_A" in trained and lora.adapts(f"{layer}weight")]
+    adapted = [layer for layer in layers if f"{layer}lora_A" in trained]
+    # An adapter that is frozen still counts if a run before this one trained it.
+    adapted = [layer for layer in adapted if lora.adapts(f"{layer}weight") or trained[f"{layer}lora_B"].whole().any()]
     if not adapted:
         return None
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shlex
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
@@ -18,7 +19,7 @@ from easylaunch.hub.configs import dropout_rates, read_config, shape_of
 from easylaunch.hub.files import KEY, ModelFiles
 from easylaunch.models.settings import Lora, Transformer, model_name
 from easylaunch.runs.checkpoints import Saved, find_checkpoint
-from easylaunch.runs.folder import CONFIG, RECORD, TOKENIZER
+from easylaunch.runs.folder import CHECKPOINTS, CONFIG, RECORD, TOKENIZER
 
 if TYPE_CHECKING:
     from easylaunch.hub.tensors import Tensors
@@ -51,21 +52,27 @@ class Pretrained(Protocol):
     def digest(self) -> str:
         """Of the weights, wherever they lie."""
 
+    def folders(self) -> list[str]:
+        """The local ones that its weights are read from."""
+
     def generation(self) -> dict[str, Any]: ...
 
     def tensors(self) -> "Tensors":
         """By the decoder's names, one for each layer."""
 
 
+def _run_folder(name: str) -> str | None:
+    return next((one for one in (name, name.rsplit("@", 1)[0]) if os.path.isfile(os.path.join(one, RECORD))), None)
+
+
 def open_pretrained(name: str, revision: str | None = None, ignored: Collection[str] = ()) -> Pretrained:
-    if any(os.path.isfile(os.path.join(folder, RECORD)) for folder in (name, name.rsplit("@", 1)[0])):
-        saved = find_checkpoint(name if os.path.isdir(name) or not revision else name.rsplit("@", 1)[0])
-        return Run(find_checkpoint(f"{saved.folder.path}@{revision}") if revision else saved, name)
+    if folder := _run_folder(name):
+        return Run(find_checkpoint(f"{folder}@{revision}" if revision else name), name)
     files = ModelFiles(name, revision)
-    if (config := files.table("config.json")) is not None:
-        return Model(files, config, ignored)
     if (config := files.table("adapter_config.json")) is not None:
         return Adapter(files, config, ignored)
+    if (config := files.table("config.json")) is not None:
+        return Model(files, config, ignored)
     if files.is_local:
         raise ConfigError(f"{KEY}: {files} has no config.json. Give a folder from save_pretrained or export, or a run.")
     raise ConfigError(
@@ -75,7 +82,11 @@ def open_pretrained(name: str, revision: str | None = None, ignored: Collection[
 
 def reopen(name: str, pin: dict[str, Any], ignored: Collection[str] = ()) -> Pretrained:
     """The base that a run recorded as `pin`, from where it is now."""
-    base = open_pretrained(name, pin["revision"] if name == pin["name"] else None, ignored)
+    name = pin["name"] if os.path.isabs(name) and not os.path.exists(name) and not _run_folder(name) else name
+    step = pin["revision"] if _run_folder(name) and os.path.isabs(pin["name"]) else None
+    if step and not os.path.isdir(os.path.join(_run_folder(name) or "", CHECKPOINTS, step)):
+        raise RunError(f"{KEY}: the run started from step {step} of {shown_path(name)}, which is gone. Restore it.")
+    base = open_pretrained(name, pin["revision"] if name == pin["name"] else step, ignored)
     if base.digest != pin["digest"]:
         raise RunError(
             f"{KEY}: the weights of {shown_path(name)} are not those that the run started from, "
@@ -85,7 +96,8 @@ def reopen(name: str, pin: dict[str, Any], ignored: Collection[str] = ()) -> Pre
 
 
 def pinned(base: Pretrained) -> dict[str, Any]:
-    return {"name": base.name, "revision": base.revision, "digest": base.digest, "generation": base.generation()}
+    place = {"name": base.name, "revision": base.revision, "folders": base.folders()}
+    return place | {"digest": base.digest, "generation": base.generation()}
 
 
 def stop_ids(generation: dict[str, Any], another: int | None) -> list[int]:
@@ -121,7 +133,10 @@ class Model:
 
     @cached_property
     def digest(self) -> str:
-        return self.revision or _hash(*(file_digest(str(path), cache_root()) for path in self.paths))
+        return _hash(*(file_digest(str(path), cache_root()) for path in self.paths))
+
+    def folders(self) -> list[str]:
+        return [os.path.realpath(self.name)] * self.files.is_local
 
     def generation(self) -> dict[str, Any]:
         ids = {key: value for key, value in self.config.items() if key.endswith("_token_id") and value is not None}
@@ -158,7 +173,13 @@ class Adapter(Model):
         base = model_name(str(base))
         if os.path.isfile(os.path.join(base, "adapter_config.json")) and os.path.samefile(base, self.name):
             raise ConfigError(f"{files}/adapter_config.json names itself as its base. Mend base_model_name_or_path.")
-        self.base = open_pretrained(base, config.get("revision"), ignored)
+        if files.is_local and files.find("model.safetensors"):
+            raise ConfigError(f"{KEY}: {files} holds both a model and an adapter. Move one of them away.")
+        try:
+            self.base = open_pretrained(base, config.get("revision"), ignored)
+        except ConfigError as error:
+            advice = f"That is the base of {files}: set base_model_name_or_path in its adapter_config.json."
+            raise ConfigError(f"{error} {advice}") from None
         self.adapter, self.dropout = from_safetensors(self.paths), self.base.dropout | dropout_rates(config)
         ends = [name for name in self.adapter if re.search(r"\.(lm_head|embed_tokens|wte)\.", name)]
         tied = self.base.shape.tie_word_embeddings and all("token_adapter" in name for name in ends)
@@ -173,7 +194,11 @@ class Adapter(Model):
 
     @cached_property
     def digest(self) -> str:
-        return _hash(super().digest, self.base.digest, sorted(self.config.items()))
+        scales = [self.config.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
+        return _hash(super().digest, self.base.digest, scales)
+
+    def folders(self) -> list[str]:
+        return super().folders() + self.base.folders()
 
     def generation(self) -> dict[str, Any]:
         return self.base.generation() | super().generation()
@@ -206,26 +231,37 @@ class Run:
         if not self.is_transformer:
             raise ConfigError(f"{KEY}: {self.saved.folder} has a model of its own. Start from it with train.fork_from.")
         rows = self.saved.facts()["shapes"]["weights"].get("model.embed_tokens.weight", [None])[0]
-        table = {"vocab_size": rows, "max_position_embeddings": self.config["data"].get("seq_len", 2048)}
-        return shape_of(table | self.config["model"], f"{self.saved.folder}/{CONFIG}")
+        table, longest = {"vocab_size": rows}, self.config["data"].get("seq_len", 0)
+        table |= self.config["model"]
+        table["max_position_embeddings"] = max(table.get("max_position_embeddings", 0), longest) or 2048
+        return shape_of(table, f"{self.saved.folder}/{CONFIG}")
 
     @cached_property
     def shape(self) -> Transformer:
         untied = "lm_head.lora_A" in self.saved.facts()["shapes"]["weights"]
         return replace(self.trained_shape, tie_word_embeddings=False) if untied else self.trained_shape
 
+    @cached_property
     def base(self) -> Pretrained:
-        model = self.config["model"]
-        return reopen(self._base or model["pretrained"], self.record["base"], model.get("ignore_options", ()))
+        pin, folder = self.record["base"], self.saved.folder
+        if self._base and os.path.isabs(self._base) and not os.path.exists(_run_folder(self._base) or self._base):
+            raise ConfigError(f"--base: there is no folder {shown_path(self._base)}. Check the path.")
+        try:
+            return reopen(self._base or pin["name"], pin, self.config["model"].get("ignore_options", ()))
+        except ConfigError as error:
+            command = f"easylaunch resume {shlex.quote(str(folder))} --model.pretrained NEW"
+            raise RunError(f"{folder} needs its base. If that has moved, say where: {command}\n  {error}") from None
+
+    def folders(self) -> list[str]:
+        needs_base = self.saved.facts().get("without_base")
+        return [os.path.realpath(self.saved.folder.path), *(self.base.folders() if needs_base else ())]
 
     def generation(self) -> dict[str, Any]:
-        """The base's settings, and a stop at whatever ends a turn in the template that was trained."""
+        """The base's settings, and a stop at the token that ends a turn in the template that was trained."""
         base, ending = self.record.get("base", {}), self.record.get("end_of_turn")
         inherited = base.get("generation", {}).items()
         config = {key: value for key, value in inherited if base["same_tokenizer"] or not key.endswith("_token_id")}
-        if isinstance(ending, str):
-            return config | {"stop_strings": [ending]}
-        return config | {"eos_token_id": stop_ids(config, ending)}
+        return config | {"eos_token_id": stop_ids(config, ending if isinstance(ending, int) else None)}
 
     def tensors(self) -> "Tensors":
         from easylaunch.hub.checkpoint import merged_tensors

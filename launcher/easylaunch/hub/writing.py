@@ -21,8 +21,9 @@ from easylaunch.hub.tensors import Tensor, Tensors
 from easylaunch.reporting.log import Log
 from easylaunch.runs.folder import RECORD
 
+_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "adapter_model.safetensors")
 MODEL_FILES = (
-    "*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.index.json",
+    *_WEIGHTS, "model.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.index.json",
     "adapter_model.bin", "config.json", "adapter_config.json", "generation_config.json", "README.md", "tokenizer.json",
     "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
     "merges.txt", "chat_template.jinja", "chat_template.json", "additional_chat_templates",
@@ -36,8 +37,10 @@ def check_target(out: Path, overwrite: bool) -> None:
         raise UsageError(f"{name} is a file. Give a folder to make.")
     if (out / RECORD).exists():
         raise UsageError(f"{name} is a run. Give a folder to make.")
+    if out.is_dir() and (os.path.ismount(out.resolve()) or Path.cwd().is_relative_to(out.resolve())):
+        raise UsageError(f"{out} is a mount point or holds the working directory. Give a new folder inside it.")
     if out.is_dir() and any(out.iterdir()):
-        if not any(out.glob("*.safetensors")):
+        if not any(file for pattern in _WEIGHTS for file in out.glob(pattern)):
             raise UsageError(f"{name} holds files, and no model that could be replaced. Give a folder to make.")
         if not overwrite:
             raise UsageError(f"{name} holds a model. Give another folder, or replace it with --overwrite.")

@@ -152,7 +152,7 @@ class Transformer(Settings):
     remat: Execution[Literal["auto", "none", "selective", "full"]] = "auto"
     """What the backward pass recomputes to save memory. auto: selective on accelerators, none on a CPU."""
     scan_layers: Execution[bool | Literal["auto"]] = "auto"
-    """Compile one group of layers and loop over it. auto: yes, except for up to 8 layers on a CPU."""
+    """Compile one group of layers and loop over it. auto: yes, except for up to 16 layers on a CPU."""
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -214,9 +214,9 @@ class Transformer(Settings):
         automatic = {
             "dtype": "float32" if on_cpu else "bfloat16",
             "remat": "none" if on_cpu else "selective",
-            "scan_layers": not on_cpu or self.num_hidden_layers > 8,
+            "scan_layers": not on_cpu or self.num_hidden_layers > 16,
         }
-        chosen = {
+        chosen: dict[str, Any] = {
             key: value if getattr(self, key) == "auto" else getattr(self, key) for key, value in automatic.items()
         }
         shape = derive(replace(self, vocab_size=context.vocab_size, **chosen))

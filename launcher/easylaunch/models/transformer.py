@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from easylaunch.models import rope
 from easylaunch.models.layers import Embedding, LayerNorm, Linear, RMSNorm, Stacked, TiedHead, dropout, fold, stack
 from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain
+from easylaunch_kernels.fused import is_cudnn_forward
 from easylaunch_kernels.scores import SAVED, Scoring
 from easylaunch_kernels.vanilla import masked_attention
 
@@ -23,7 +24,9 @@ Attend = Callable[..., Array]
 _REMAT_POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
     # The narrow tensors stay. The MLP's wide ones, which are most of a layer's memory, are recomputed.
-    "selective": jax.checkpoint_policies.save_only_these_names("q", "k", "v", SAVED, "o"),
+    "selective": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.save_only_these_names("q", "k", "v", SAVED, "o"), is_cudnn_forward
+    ),
 }
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,

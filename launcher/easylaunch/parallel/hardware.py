@@ -31,7 +31,12 @@ def peak_flops() -> float:
     device = jax.local_devices()[0]
     if stated := next((peak for kind, peak in _PEAKS.items() if kind in device.device_kind), None):
         return stated * 1e12 * jax.device_count()
-    on_cpu = device.platform == "cpu"
+    return timed_flops()
+
+
+def timed_flops() -> float:
+    """Of a large matrix product, times the devices."""
+    on_cpu = jax.local_devices()[0].platform == "cpu"
     matrix = jnp.ones((1024, 1024), jnp.float32) if on_cpu else jnp.ones((8192, 8192), jnp.bfloat16)
     seconds = []
     for _ in range(6):

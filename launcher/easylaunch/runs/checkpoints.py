@@ -43,6 +43,11 @@ class Saved:
         except (RunError, ValueError) as error:
             raise self.damaged(error) from None
 
+    def pin_for(self, model: Any) -> dict[str, Any] | None:
+        """What the run recorded of its pretrained model, if this is an adapter on the one that `model` names."""
+        pin = (self.folder.record() or {}).get("base", {})
+        return pin if self.facts().get("without_base") and pin["name"] == getattr(model, "pretrained", None) else None
+
     def damaged(self, error: Exception) -> RunError:
         reason = next(iter(str(error).splitlines()), type(error).__name__)[:200]
         return RunError(f"{self} is damaged ({reason}). Restore it, or remove it to fall back on an earlier one.")

@@ -68,6 +68,12 @@ class Visit:
             raise RunError(f"train.fork_from names the run's own folder, {self.folder}. Give another --run-dir.")
         return fork
 
+    def check_base(self, context: Context) -> None:
+        """A pretrained model may move, but must keep its weights. A finished run notes the new place too."""
+        if self.previous and self.changed("model.pretrained") and (base := context.pretrained) and self.is_finished:
+            self.folder.update(base=self.previous["base"] | pinned(base))
+            context.log.info(f"The base of {self.folder} is now {base.name}.")
+
     def identify_data(self, context: Context) -> None:
         identify = getattr(context.config.data, "identify", None)
         self.content = identify(context) if identify else {}

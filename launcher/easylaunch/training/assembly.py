@@ -184,7 +184,7 @@ def starting_state(context: Context, updater: Updater, fork: Saved | None) -> St
         return State(weights, frozen, updater.initialize(weights))
     differences = {change.key: change for change in changes(fork.folder.saved_config(), context.config)}
     for key, change in differences.items():
-        if key == "data.tokenizer" or (
+        if key in ("data.tokenizer", "data.chat_template") or (
             key.startswith(("model.", "lora.alpha", "lora.tokens")) and change.role is Role.FIXED
         ):
             context.log.warning(f"{fork.folder} was trained with another {change}")

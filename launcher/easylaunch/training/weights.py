@@ -9,6 +9,7 @@ from easylaunch.context import Context
 from easylaunch.errors import RunError
 from easylaunch.hub.checkpoint import base_tensors
 from easylaunch.hub.names import EMBEDDING, HEAD
+from easylaunch.hub.pretrained import Run
 from easylaunch.hub.tensors import Tensor, Tensors
 from easylaunch.models.lora import ADDED
 from easylaunch.parallel.layout import Weights
@@ -90,6 +91,8 @@ def _advise(context: Context, tensors: Tensors) -> None:
         context.log.info(
             f"The pretrained model's dropout ({rates}) is not used: model.dropout is {config.model.dropout}."
         )
+    if isinstance(base, Run) and config.lora.rank:
+        context.log.info(f"The adapter will always need {base.saved}. If that run trains on, export this step first.")
     matrices = [tensors[name] for name in (EMBEDDING, HEAD) if name in tensors and not config.lora.trains(name)]
     frozen = {
         token: one for token, one in context.facts.get("chat_tokens", {}).items() if token not in config.lora.tokens
