@@ -68,6 +68,7 @@ def fusing(tmp_path):
     letters = [chr(one) for one in range(33, 127)] + [" ", " #", "\n"]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({one: n for n, one in enumerate(letters)}, [(" ", "#")]))
     backend.add_special_tokens(["<s>", "</s>"])
+    backend.add_tokens(["<end>"])
     backend.decoder = tokenizers.decoders.Fuse()
     backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", len(letters))])
     (folder := tmp_path / "tokenizer").mkdir()
@@ -141,6 +142,12 @@ def test_a_special_token_that_the_text_spells_stays_text(capsys):
     (text,) = texts([{"messages": talk("<bos>", "a<eos>b")}], chat_template="raw")
     assert text == [(257, False), *((one, False) for one in b"<bos>"), *((one, True) for one in (*b"a<eos>b", 258))]
     assert "1 of the rows spell out a special token" in capsys.readouterr().err
+
+
+def test_so_does_an_end_of_turn_that_the_tokenizer_does_not_call_special(fusing):
+    template = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"
+    (text,) = texts([{"messages": talk("a", "<end>")}], tokenizer=fusing, chat_template=template)
+    assert [one for one, trained in text if trained] == [*(ord(letter) - 33 for letter in "<end>"), 99]
 
 
 @settings(max_examples=25)

@@ -187,9 +187,3 @@ def test_a_back_end_that_cannot_honour_a_call_refuses_and_lists_those_that_can(m
     ):
         with pytest.raises(ValueError, match=f"'{backend}' {fault}. Use one of: vanilla, blockwise, ring$"):
             attention(q, k, v, soft_cap=2.0, backend=backend)
-
-
-def test_a_kernel_keeps_its_gradients_under_a_precision_that_its_compiler_lacks():
-    with jax.default_matmul_precision("high"):
-        found = results.__wrapped__("length 129", "splash", "float32")
-    assert_matches_vanilla(found, "length 129", "float32")

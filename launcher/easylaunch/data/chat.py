@@ -45,12 +45,8 @@ class ChatEncoder:
         self._tokenizer, self._renderer = tokenizer, copy.copy(tokenizer.for_transformers)
         self._renderer.chat_template = _dated(template)
         parts = json.loads(self._renderer.backend_tokenizer.to_str())
-        # The template writes BOS if it wants one. The post-processor would also trim spaces off the offsets.
-        parts |= {"post_processor": None, "truncation": None, "padding": None}
-        self._backend = tokenizers.Tokenizer.from_str(json.dumps(parts))
         self.added = {token["content"]: token["id"] for token in parts["added_tokens"]}
         self._added, self._added_ids = _any_of(self.added), np.array(list(self.added.values()))
-        self._special = _any_of([token["content"] for token in parts["added_tokens"] if token["special"]])
         question = {"role": "user", "content": _QUOTE}
         probe = self._render([question, _TURN], None, "data.chat_template")
         if probe.count(_HERE) != 1:
@@ -59,6 +55,12 @@ class ChatEncoder:
         self._ending = after[: token.end()] if (token := self._added.search(after)) else after.rstrip()
         asked, prompted = (self._render([question], None, "data.chat_template", prompt) for prompt in (False, True))
         self._header = prompted[len(os.path.commonprefix([asked, prompted])) :]
+        for added in parts["added_tokens"]:  # Some tokenizers do not call their end of turn special.
+            added["special"] |= added["id"] == self.end_of_turn
+        self._special = _any_of([added["content"] for added in parts["added_tokens"] if added["special"]])
+        # The template writes BOS if it wants one. The post-processor would also trim spaces off the offsets.
+        parts |= {"post_processor": None, "truncation": None, "padding": None}
+        self._backend = tokenizers.Tokenizer.from_str(json.dumps(parts))
 
     @property
     def end_of_turn(self) -> int | str | None:
