@@ -1,6 +1,7 @@
 import os
 import random
 
+import fsspec
 import hypothesis
 import jax
 import pytest
@@ -20,6 +21,18 @@ _all_devices = jax.devices
 def shared_cache(tmp_path_factory):
     """One cache for the session, so each tiny model is compiled once."""
     os.environ["EASYLAUNCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_cloud_clients(monkeypatch):
+    """They look for a metadata server, so only the processes that tests start in a network namespace may use them."""
+    find = fsspec.get_filesystem_class
+
+    def guarded(scheme):
+        assert scheme not in ("gs", "gcs", "s3", "s3a"), "see tests/hosts/test_buckets.py"
+        return find(scheme)
+
+    monkeypatch.setattr(fsspec, "get_filesystem_class", guarded)
 
 
 @pytest.fixture(autouse=True)

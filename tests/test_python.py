@@ -84,7 +84,7 @@ def test_every_public_name_exists_and_none_is_a_submodule(package):
 def test_importing_all_of_the_package_changes_no_setting_and_needs_no_torch():
     code = """
 import importlib, logging, os, pkgutil, signal, sys
-import flax.nnx, jax, optax, tensorboardX
+import flax.nnx, jax, optax, orbax.checkpoint, tensorboardX
 sys.modules["torch"] = None
 def settings():
     return dict(os.environ), dict(jax.config.values), logging.root.handlers[:], signal.getsignal(15)

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from easylaunch.config.fields import Execution, Fixed, Settings, Tunable, replace
 from easylaunch.context import Context
-from easylaunch.data.settings import Chat, Preference, Synthetic, Text
-from easylaunch.errors import ConfigError, DataError, Error, RunError, TrainingError, UsageError
+from easylaunch.data.settings import Chat, ChatSource, Mix, Preference, PreferenceSource, Synthetic, Text, TextSource
+from easylaunch.errors import ConfigError, DataError, Error, RunError, StorageError, TrainingError, UsageError
 from easylaunch.loading import load_config
 from easylaunch.models.settings import Lora, RopeScaling, Transformer
 from easylaunch.objectives.settings import DPO, ORPO, NextToken
 from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon, Optimizer
 from easylaunch.optim.schedulers import Constant, Cosine, Linear, Scheduler, Sqrt
-from easylaunch.parallel.settings import Mesh
+from easylaunch.parallel.settings import Distributed, Mesh
 from easylaunch.reporting.settings import Logging, Wandb
 from easylaunch.schema import Config
 from easylaunch.training.settings import EMA, Checkpoint, EarlyStopping, Eval, Train
@@ -38,11 +38,12 @@ _ON_DEMAND = {
 }
 
 __all__ = [
-    "DPO", "EMA", "ORPO", "SGD", "Adafactor", "AdamW", "Chat", "Checkpoint", "Config", "ConfigError", "Constant",
-    "Context", "Cosine", "Data", "DataError", "EarlyStopping", "Error", "Eval", "Execution", "Fixed", "Linear", "Lion",
-    "Logging", "Lora", "Mesh", "Muon", "NextToken", "Optimizer", "Preference", "Result", "RopeScaling", "Run",
-    "RunError", "Scheduler", "Settings", "Sqrt", "State", "Synthetic", "Text", "Train", "TrainingError", "Transformer",
-    "Tunable", "UsageError", "Wandb", "evaluate", "export", "load_config", "replace", "resume", "train",
+    "DPO", "EMA", "ORPO", "SGD", "Adafactor", "AdamW", "Chat", "ChatSource", "Checkpoint", "Config", "ConfigError",
+    "Constant", "Context", "Cosine", "Data", "DataError", "Distributed", "EarlyStopping", "Error", "Eval", "Execution",
+    "Fixed", "Linear", "Lion", "Logging", "Lora", "Mesh", "Mix", "Muon", "NextToken", "Optimizer", "Preference",
+    "PreferenceSource", "Result", "RopeScaling", "Run", "RunError", "Scheduler", "Settings", "Sqrt", "State",
+    "StorageError", "Synthetic", "Text", "TextSource", "Train", "TrainingError", "Transformer", "Tunable", "UsageError",
+    "Wandb", "evaluate", "export", "load_config", "replace", "resume", "train",
 ]  # fmt: skip
 
 

@@ -1,17 +1,51 @@
 """Where easylaunch keeps what it can make again: tokens, hashes and compiled programs."""
 
+import atexit
 import contextlib
+import fcntl
 import hashlib
 import os
+import shutil
+import socket
+import tempfile
+import threading
 import time
 from pathlib import Path
 
 _REMEMBER_ABOVE = 1 << 26
+_scratch: list[Path] = []
+_making_scratch = threading.Lock()
 
 
 def cache_root() -> Path:
     shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.environ.get("EASYLAUNCH_CACHE") or os.path.join(shared, "easylaunch")).expanduser().absolute()
+
+
+def scratch_root() -> Path:
+    """This process's folder for files on their way to or from a bucket. What killed ones have left is cleared first."""
+    with _making_scratch:
+        if not _scratch:
+            parent, prefix = cache_root(), f"scratch-{socket.gethostname()}-"
+            with contextlib.suppress(OSError):
+                parent.mkdir(parents=True, exist_ok=True)
+            parent = parent if os.access(parent, os.W_OK) else Path(tempfile.gettempdir())
+            for other in parent.glob(f"{prefix}*"):
+                with contextlib.suppress(OSError), open(other / "held") as held:
+                    fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(other)
+            folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+            with contextlib.suppress(OSError):  # The file stays open, and locked, for as long as the process lives.
+                fcntl.flock(os.open(folder / "new", os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)
+                (folder / "new").rename(folder / "held")
+            _scratch.append(folder)
+            atexit.register(clear_scratch)
+    return _scratch[0]
+
+
+def clear_scratch() -> None:
+    for folder in _scratch:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def file_digest(path: str, cache: Path) -> str:

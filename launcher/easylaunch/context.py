@@ -1,12 +1,15 @@
 """What a component's `create` is given."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from easylaunch.caches import cache_root
 from easylaunch.models.settings import Transformer
+from easylaunch.parallel.hosts import Hosts
 from easylaunch.reporting.log import Log
 
 if TYPE_CHECKING:
@@ -17,6 +20,8 @@ if TYPE_CHECKING:
     from easylaunch.hub.pretrained import Pretrained
     from easylaunch.parallel.layout import Layout
     from easylaunch.schema import Config
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -41,6 +46,10 @@ class Context:
     """What the run has recorded of its pretrained model, if it has begun."""
     facts: dict[str, Any] = field(default_factory=dict)
     """What components have found that an export needs. It goes into run.json."""
+    hosts: Hosts = field(default_factory=Hosts)
+    """The job's processes: this one's `index`, their `count`, and whether it `is_first`."""
+    revisions: dict[str, str] = field(default_factory=dict)
+    """The commit of each hub data set that is streamed. A resume keeps to those."""
 
     rngs: "nnx.Rngs" = field(init=False)
     """For a model's initial weights."""
@@ -62,6 +71,16 @@ class Context:
     @property
     def vocab_size(self) -> int:
         return getattr(self.config.model, "vocab_size", None) or self.tokenizer.size
+
+    def for_evaluation(self) -> "Context":
+        self.tokenizer  # noqa: B018  The two share it.
+        other = copy.copy(self)
+        other.training = False
+        return other
+
+    def once_a_disk(self, fill: Callable[[], T]) -> T:
+        """For work that fills the cache: one process does it, while those that share its disk wait."""
+        return self.hosts.once_a_disk(Path(getattr(self.config.data, "cache_dir", None) or cache_root()), fill)
 
     @cached_property
     def mesh(self) -> "Mesh":

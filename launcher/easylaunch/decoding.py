@@ -20,7 +20,7 @@ _MARKS = {
 _CHUNK = 1 << 16
 
 
-def _encoding(head: bytes) -> str:
+def encoding_of(head: bytes) -> str:
     if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
         return marked
     # With no mark, UTF-16 shows in the zero byte of each ASCII character.
@@ -33,7 +33,7 @@ def _encoding(head: bytes) -> str:
 
 def text_chunks(file: IO[bytes], name: str) -> Iterator[str]:
     block = file.read(_CHUNK)
-    encoding, line = _encoding(block), 1
+    encoding, line = encoding_of(block), 1
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     while True:
         try:

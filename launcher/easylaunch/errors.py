@@ -9,6 +9,8 @@ class Error(Exception):
     """Whether the run's settings ask for a traceback."""
     as_json = False
     """Whether they ask for standard error to be JSON."""
+    host = ""
+    """The process that it happened in, if there are several."""
 
 
 class UsageError(Error):
@@ -31,6 +33,10 @@ class DataError(UsageError):
 
 class RunError(UsageError):
     """The run folder cannot be used: it is another run's, in use, or not writable."""
+
+
+class StorageError(Error):
+    """A bucket or a server has not answered, though it was asked several times."""
 
 
 class TrainingError(Error):

@@ -8,44 +8,63 @@ from easylaunch.config.layers import Entry, Source, from_object
 from easylaunch.config.merge import Given, Resolved
 from easylaunch.config.render import toml_value
 from easylaunch.config.tree import with_value
+from easylaunch.config.units import is_url
 from easylaunch.config.values import Words, coerce, plain
 from easylaunch.data.recognition import first_row, kind_of_row
-from easylaunch.data.settings import Locations, Preference
+from easylaunch.data.settings import Locations, Mix, Preference
 from easylaunch.errors import ConfigError
 from easylaunch.hub.families import SHAPE
 from easylaunch.models.settings import Transformer
 from easylaunch.schema import Config
 
 
-def last_given(layers: list[Entry], section: str, key: str) -> Any:
+def _entries(layers: list[Entry], *key: str) -> list[Entry]:
+    for part in key:
+        tables = (layer.table or {} for layer in layers)
+        layers = [one for table in tables for name, one in table.items() if _same(str(name), part)]
+    return layers
+
+
+def _same(one: str, other: str) -> bool:
+    return one.replace("-", "_") == other.replace("-", "_")
+
+
+def last_given(layers: list[Entry], *key: str) -> Any:
     """What the highest layer that has the key wrote, unchecked. None if no layer has it."""
-    for layer in reversed(layers):
-        table = (layer.table or {}).get(section)
-        if table and key == "type" and table.instance is not None:
+    for table in reversed(_entries(layers, *key[:-1])):
+        if key[-1] == "type" and table.instance is not None:
             return type(table.instance)
-        for name, entry in ((table and table.table) or {}).items():
-            if str(name).replace("-", "_") == key:
-                return entry.bare()
+        if found := _entries([table], key[-1]):
+            return found[-1].bare()
     return None
 
 
 def implied_types(layers: list[Entry]) -> Entry:
     """A lowest layer. Types decide which keys there are, so they are needed before the merge."""
-    implied: dict[str, Any] = {}
-    kind = last_given(layers, "data", "type")
-    if kind is None and (kind := _kind_of_data(layers)):
-        implied["data"] = {"type": kind}
-    kind = " ".join(kind) if isinstance(kind, Words) else kind
-    is_pairs = issubclass(kind, Preference) if isinstance(kind, type) else str(kind).lower() == "preference"
-    if is_pairs and last_given(layers, "objective", "type") is None:
+    names = [str(name) for table in _entries(layers, "data", "sources") for name in table.table or {}]
+    data, kinds = dict[str, Any](), [last_given(layers, "data", "type")]
+    if kinds[0] is None and (kind := "mix" if names else _kind_of_data(layers, "data")):
+        data["type"] = kinds[0] = kind
+    for name in names if _is(kinds[0], "mix", Mix) else ():
+        kinds.append(last_given(layers, "data", "sources", name, "type"))
+        if kinds[-1] is None:
+            kinds[-1] = _kind_of_data(layers, "data", "sources", name) or "text"
+            data.setdefault("sources", {})[name] = {"type": kinds[-1]}
+    implied = {"data": data} if data else {}
+    if any(_is(one, "preference", Preference) for one in kinds) and last_given(layers, "objective", "type") is None:
         implied["objective"] = {"type": "dpo"}
     return from_object(implied, lambda key: Source(note="the data"))
 
 
-def _kind_of_data(layers: list[Entry]) -> str | None:
+def _is(kind: Any, name: str, cls: type) -> bool:
+    kind = " ".join(kind) if isinstance(kind, Words) else kind
+    return issubclass(kind, cls) if isinstance(kind, type) else str(kind).lower() == name
+
+
+def _kind_of_data(layers: list[Entry], *section: str) -> str | None:
     try:
-        named = coerce(last_given(layers, "data", "columns") or {}, dict[str, str])
-        paths = [coerce(last_given(layers, "data", key), Locations) for key in ("path", "eval_path")]
+        named = coerce(last_given(layers, *section, "columns") or {}, dict[str, str])
+        paths = [coerce(last_given(layers, *section, key), Locations) for key in ("path", "eval_path")]
     except ValueError:  # Columns of text, or a fault that the merge reports.
         return None
     if named.keys() & {"text", "input_ids"}:
@@ -64,7 +83,7 @@ def add_pretrained(resolved: Resolved[Config]) -> None:
     from easylaunch.hub.configs import contradictions
     from easylaunch.hub.pretrained import open_pretrained
 
-    if model.revision and model.pretrained.startswith("/"):
+    if model.revision and (model.pretrained.startswith("/") or is_url(model.pretrained)):
         raise ConfigError("model.revision is for a model on the hub. Remove it; a run's step is named as RUN@STEP.")
     base = open_pretrained(model.pretrained, model.revision, model.ignore_options)
     shape = with_value(base.shape, ("vocab_size",), (base.shape.vocab_size or 0) + model.new_tokens)

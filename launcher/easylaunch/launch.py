@@ -1,6 +1,7 @@
 """`train` and `resume`: everything that can be decided without JAX is decided here first."""
 
 import contextlib
+import hashlib
 import importlib.util
 import os
 import shlex
@@ -20,13 +21,17 @@ from easylaunch.config.units import seconds
 from easylaunch.context import Context
 from easylaunch.errors import ConfigError, DataError, Error, RunError, UsageError
 from easylaunch.loading import resolve, resolve_run
+from easylaunch.parallel.agreement import check_config, check_same, check_storage
+from easylaunch.parallel.hosts import Alert, Ended, Hosts
+from easylaunch.parallel.job import Job
 from easylaunch.reporting.log import Log
+from easylaunch.runs.checkpoints import saved_steps
 from easylaunch.runs.folder import RunFolder
 from easylaunch.runs.metrics import latest, read_metrics
 from easylaunch.runs.visit import Visit
 from easylaunch.schema import Config
 from easylaunch.training.clock import Clock
-from easylaunch.training.signals import Interrupted, Signals
+from easylaunch.training.signals import REASONS, Interrupted, Signals
 
 if TYPE_CHECKING:
     from easylaunch.training.state import State
@@ -36,7 +41,8 @@ _NO_MATTER = ("log.", "train.time_limit", "model.pretrained")
 
 @dataclass(frozen=True)
 class Result:
-    run_dir: Path
+    run_dir: Path | str
+    """Text for one in a bucket."""
     status: str
     """finished, or stopped: then the same call goes on."""
     step: int
@@ -84,30 +90,67 @@ def launch(resolved: Resolved[Config], *, overwrite: bool = False, resuming: boo
     assert config.run_dir is not None
     folder, limit = RunFolder(config.run_dir), config.train.time_limit
     signals = Signals(seconds(limit) if limit else None, started)
-    with signals, Log(config.log.progress, config.debug) as log, folder.claimed(), importable(resolved):
-        visit = Visit.open(folder, resolved, overwrite=overwrite, resuming=resuming)
-        if not visit.is_finished and hasattr(config.data, "check"):
-            config.data.check(training=True)
-        for notice in resolved.notices:
-            log.info(notice)
-        context = Context(config, log, pin=(visit.previous or {}).get("base"))
-        visit.check_base(context)
-        context.saved_tokenizer = folder.tokenizer_for(config.data, always=resuming) if visit.previous else None
+    with signals, Log(config.log.progress, config.debug) as log, importable(resolved):
         try:
-            return _finished(visit, context) if visit.is_finished else _train(visit, context, signals, clock)
-        except Interrupted:
-            log.info(f"Stopped by {signals.received} before training began.")
-            saved = visit.checkpoint()
-            return Result(folder.path, "stopped", saved.step if saved else 0, {}, signals.received)
-        except BaseException as error:
-            log.record(str(error) if isinstance(error, Error) else traceback.format_exc(), "ERROR")
-            visit.fail(error, bad_input=isinstance(error, UsageError))
-            raise
+            with contextlib.ExitStack() as stack:
+                with signals.raising():
+                    job = stack.enter_context(Job(config.distributed, log))
+                if job.hosts.is_first:
+                    stack.enter_context(folder.claimed())
+                with signals.raising():
+                    visit = _open(folder, resolved, job, overwrite, resuming)
+                stack.enter_context(folder.uploading(log.warning))
+                return _stay(visit, job, signals, clock, resuming)
+        except (Interrupted, Ended) as stop:
+            if stop.exit_status not in (75, 130):
+                raise
+            log.info(str(stop))
+            by = next((reason for reason in REASONS if reason and reason in str(stop)), REASONS[-1])
+            return Result(_place(folder), "stopped", max(saved_steps(folder), default=0), {}, by)
+
+
+def _place(folder: RunFolder) -> Path | str:
+    return folder.location if folder.is_remote else folder.path
+
+
+def _open(folder: RunFolder, resolved: Resolved[Config], job: Job, overwrite: bool, resuming: bool) -> Visit:
+    check_config(job.hosts, resolved.config, overwrite=overwrite, resuming=resuming)
+    check_storage(job.hosts, folder)
+    visit = Visit.open(folder, resolved, overwrite=overwrite, resuming=resuming)
+    code = {name: hashlib.sha256(content).hexdigest()[:16] for name, content in visit.sources.contents.items()}
+    facts = {**code, "checkpoints": visit.steps, "is finished": visit.is_finished}
+    check_same(job.hosts, facts, "Give every process the same code, and the same view of the run folder.")
+    return visit
+
+
+def _stay(visit: Visit, job: Job, signals: Signals, clock: Clock, resuming: bool) -> Result:
+    config, folder, log, previous = visit.resolved.config, visit.folder, job.log, visit.previous or {}
+
+    def last_words(alert: Alert) -> None:
+        log.record(f"{alert.origin}: {alert.message}", "ERROR")
+        visit.fail(alert, named=job.hosts.count > 1)
+        with contextlib.suppress(Error, OSError):
+            folder.upload()
+
+    job.last_words = last_words
+    if not visit.is_finished and hasattr(config.data, "check"):
+        config.data.check(training=True)
+    for notice in visit.resolved.notices:
+        log.info(notice)
+    context = Context(config, log, pin=previous.get("base"), hosts=job.hosts, revisions=previous.get("revisions", {}))
+    visit.check_base(context)
+    context.saved_tokenizer = folder.tokenizer_for(config.data, always=resuming) if previous else None
+    try:
+        return _finished(visit, context) if visit.is_finished else _train(visit, context, job, signals, clock)
+    except BaseException as error:
+        log.record(str(error) if hasattr(error, "exit_status") else traceback.format_exc(), "ERROR")
+        visit.fail(job.fail(error), named=job.hosts.count > 1)
+        raise
 
 
 def _finished(visit: Visit, context: Context) -> Result:
     folder, saved = visit.folder, visit.checkpoint()
-    moved = visit.changed("data.")
+    moved, context.hosts = visit.changed("data."), Hosts()  # From here on, no process waits for another.
     with contextlib.nullcontext() if moved else contextlib.suppress(DataError):  # Its data may be long gone.
         visit.identify_data(context)
     for change in visit.sources.changes((visit.previous or {}).get("sources", {}), going_on=False):
@@ -124,10 +167,10 @@ def _finished(visit: Visit, context: Context) -> Result:
         with context.log, importable(visit.resolved):
             return final_state(context, saved) if saved else None
 
-    return Result(folder.path, "finished", step, latest(read_metrics(folder)), None, state)
+    return Result(_place(folder), "finished", step, latest(read_metrics(folder)), None, state)
 
 
-def _train(visit: Visit, context: Context, signals: Signals, clock: Clock) -> Result:
+def _train(visit: Visit, context: Context, job: Job, signals: Signals, clock: Clock) -> Result:
     if not visit.checkpoint():
         if step := (visit.previous or {}).get("step"):
             advice = "Restore them, or start again with `train --overwrite`."
@@ -135,17 +178,17 @@ def _train(visit: Visit, context: Context, signals: Signals, clock: Clock) -> Re
         if fork := visit.fork:
             context.pin = context.pin or fork.pin_for(context.config.model)
             context.saved_tokenizer = context.saved_tokenizer or fork.folder.tokenizer_for(context.config.data)
-        if context.pretrained and str(visit.folder.path.resolve()) in context.pretrained.folders():
+        if context.pretrained and visit.folder.real_location in context.pretrained.folders():
             raise RunError(f"model.pretrained needs the run's own folder, {visit.folder}. Give another --run-dir.")
     with signals.raising():
         visit.identify_data(context)
     from easylaunch.training.session import train_in
 
-    run, metrics = train_in(visit, context, signals, clock)
+    run, metrics = train_in(visit, context, job, signals, clock)
     status, state = "stopped" if run.interrupted else "finished", run.state
     visit.end(status, step=run.step)
     if run.interrupted:
         context.log.info(f"Stopped by {run.interrupted} at step {run.step}. The same command goes on from there.")
     else:
         context.log.info(f"Finished at step {run.step}. The run is in {visit.folder}.")
-    return Result(visit.folder.path, status, run.step, metrics, run.interrupted, lambda: state)
+    return Result(_place(visit.folder), status, run.step, metrics, run.interrupted, lambda: state)

@@ -15,7 +15,7 @@ from easylaunch.config.values import Words
 from easylaunch.errors import ConfigError
 from easylaunch.implied import add_pretrained, implied_types, last_given
 from easylaunch.models.settings import AttentionName
-from easylaunch.runs.folder import CONFIG, RunFolder
+from easylaunch.runs.folder import RunFolder
 from easylaunch.schema import Config
 
 
@@ -50,14 +50,15 @@ def resolve_run(
     folder: RunFolder, names: Sequence[str] = (), flags: Sequence[tuple[str, Words]] = (), overrides: Any = None
 ) -> Resolved[Config]:
     """The run's saved config, with further layers over it."""
+    saved = folder.config_file()
     if folder.saved_config().get("model", {}).get("attention", "auto") not in get_args(AttentionName):
         for name, source in (folder.record() or {}).get("sources", {}).items():
             if source["recipe"]:  # It may register that back end.
                 modules.run_file(str(folder.path / name))
-    resolved = resolve([str(folder.path / CONFIG), *names], flags, overrides, saved=True)
-    if ("run_dir",) in resolved.history and resolved.config.run_dir != str(folder.path):
+    resolved = resolve([saved, *names], flags, overrides, saved=True)
+    if ("run_dir",) in resolved.history and resolved.config.run_dir != folder.location:
         resolved.notices.append(f"run_dir is ignored: the run is {folder}.")
-    resolved.config = with_value(resolved.config, ("run_dir",), str(folder.path))
+    resolved.config = with_value(resolved.config, ("run_dir",), folder.location)
     return resolved
 
 

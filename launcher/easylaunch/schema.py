@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from easylaunch.config.fields import Bounds, Execution, Kinds, Role, Settings, given
 from easylaunch.config.units import PathText
-from easylaunch.data.settings import BYTES_SIZE, Chat, Files, Preference, Synthetic, Text
+from easylaunch.data.settings import BYTES_SIZE, Chat, Files, Mix, Preference, Synthetic, Text
 from easylaunch.models.settings import Lora, Transformer
 from easylaunch.objectives.settings import DPO, ORPO, NextToken
 from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon
 from easylaunch.optim.schedulers import Constant, Cosine, Linear, Sqrt
-from easylaunch.parallel.settings import Mesh
+from easylaunch.parallel.settings import Distributed, Mesh
 from easylaunch.reporting.settings import Logging
 from easylaunch.training.settings import EMA, Checkpoint, EarlyStopping, Eval, Train
 
@@ -20,7 +20,7 @@ OPTIMIZERS = Kinds(
     {"adamw": AdamW, "muon": Muon, "adafactor": Adafactor, "lion": Lion, "sgd": SGD}, ("create", "lr"), Role.FIXED
 )
 SCHEDULERS = Kinds({"cosine": Cosine, "linear": Linear, "sqrt": Sqrt, "constant": Constant})
-DATA = Kinds({"text": Text, "chat": Chat, "preference": Preference, "synthetic": Synthetic})
+DATA = Kinds({"text": Text, "chat": Chat, "preference": Preference, "mix": Mix, "synthetic": Synthetic})
 OBJECTIVES = Kinds({"lm": NextToken, "dpo": DPO, "orpo": ORPO})
 HOOKS = Kinds({"early_stopping": EarlyStopping, "ema": EMA})
 
@@ -30,7 +30,7 @@ class Config(Settings):
     """All the settings of a run. A section may also be given as a dict."""
 
     run_dir: Execution[PathText | None] = None
-    """The run's folder. By default runs/<config names>-<hash of the settings that define the result>."""
+    """The run's folder: a path, gs:// or s3://. By default runs/<config names>-<hash of the defining settings>."""
     seed: Annotated[int, Bounds(at_least=0, below=2**32)] = 0
     """Seeds the weights, the order of the data and dropout."""
     debug: Execution[bool] = False
@@ -53,6 +53,7 @@ class Config(Settings):
     log: Execution[Logging] = field(default_factory=Logging)
     hooks: Execution[dict[str, Annotated[Any, HOOKS]]] = field(default_factory=dict)
     """Code that runs around each step, under names of your choice."""
+    distributed: Execution[Distributed] = field(default_factory=Distributed)
 
     def derived(self) -> dict[str, Any]:
         known = getattr(self.data, "tokenizer", None) == "bytes" and hasattr(self.model, "vocab_size")
@@ -61,11 +62,17 @@ class Config(Settings):
     def problems(self) -> Iterator[str]:
         devices = self.mesh.known_batch_devices()
         yield from self.train.batch_problems(devices, exact=-1 not in (self.mesh.data, self.mesh.fsdp))
-        has_pairs, needs_pairs = isinstance(self.data, Preference), isinstance(self.objective, DPO | ORPO)
+        sources = self.data.members() if isinstance(self.data, Mix) else {"": self.data}
+        has_pairs = any(isinstance(source, Preference) for source in sources.values())
+        needs_pairs = isinstance(self.objective, DPO | ORPO)
         if has_pairs and isinstance(self.objective, NextToken):
             yield "objective.type lm would train on the rejected answers too. Use dpo or orpo."
-        if needs_pairs and not has_pairs and isinstance(self.data, Files | Synthetic):
+        if needs_pairs and not has_pairs and isinstance(self.data, Files | Mix | Synthetic):
             yield "objective.type needs pairs of a chosen and a rejected answer. Set data.type to preference."
+        for name, source in sources.items():
+            if (cursors := getattr(source, "cursors", None)) and self.train.batch_size % cursors:
+                key = f"data.sources.{name}.cursors" if name else "data.cursors"
+                yield f"{key} {cursors} does not divide train.batch_size {self.train.batch_size}. Change one."
         if getattr(self.model, "learned_positions", False):
             length, longest = getattr(self.data, "seq_len", 0), getattr(self.model, "max_position_embeddings", None)
             if longest and length > longest:
@@ -79,7 +86,9 @@ class Config(Settings):
         for key in ("targets", "also_train", "tokens", "dropout"):
             if getattr(self.lora, key) and not self.lora.rank and "rank" not in given(self.lora):
                 yield f"lora.{key} does nothing while LoRA is off. Set lora.rank."
-        if not isinstance(self.data, Files | Synthetic) or self.data.evaluates:
+        if not self.train.steps and (isinstance(self.data, Mix) or getattr(self.data, "streaming", False)):
+            yield "train.epochs cannot end a stream or a mix, which repeat without end. Set train.steps."
+        if not isinstance(self.data, Files | Mix | Synthetic) or self.data.evaluates:
             return
         stoppers = [name for name, hook in self.hooks.items() if isinstance(hook, EarlyStopping)]
         for key in ["checkpoint.keep_best"] * bool(self.checkpoint.keep_best) + [f"hooks.{one}" for one in stoppers]:

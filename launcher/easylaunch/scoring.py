@@ -1,5 +1,7 @@
 """`eval`: the metrics of a run's weights, or of a config's starting weights."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +14,8 @@ from easylaunch.config.values import Words
 from easylaunch.context import Context
 from easylaunch.errors import ConfigError
 from easylaunch.loading import resolve, resolve_run
+from easylaunch.parallel.agreement import check_config
+from easylaunch.parallel.job import Job
 from easylaunch.reporting.log import Log
 from easylaunch.runs.checkpoints import Saved, find_checkpoint
 from easylaunch.schema import Config
@@ -46,23 +50,24 @@ def _score(resolved: Resolved[Config], saved: Saved | None, own: bool) -> dict[s
     from easylaunch.training.weights import left_to_base, load_weights
 
     config, record = resolved.config, (saved.folder.record() or {}) if saved and own else {}
-    with Log(config.log.progress, config.debug) as log, assembly.on_devices(), importable(resolved):
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(Log(config.log.progress, config.debug))
+        job, clock = stack.enter_context(Job(config.distributed, log)), Clock()
+        stack.enter_context(assembly.on_devices())
+        stack.enter_context(importable(resolved))
+        check_config(job.hosts, config, step=saved and saved.step)
         for notice in resolved.notices:
             log.info(notice)
-        context = Context(config, log, training=False, pin=record.get("base"))
-        for change in changes(saved.folder.saved_config(), config) if saved and own else ():
-            if change.role is Role.FIXED and change.key.startswith(("model.", "lora.")):
-                log.warning(f"This is not quite the model that was trained: {change}")
+        context = Context(config, log, training=False, pin=record.get("base"), hosts=job.hosts)
+        context.revisions |= record.get("revisions", {})
         if saved:
-            context.pin = context.pin or saved.pin_for(config.model)
-            context.saved_tokenizer = saved.folder.tokenizer_for(config.data, always=own)
-        if saved and saved.caveat:
-            log.warning(saved.caveat)
+            _take_from(saved, context, own)
         assembly.check_batch(context)
-        if (rows := assembly.create_data(context).eval) is None:
+        if not (sources := (data := assembly.create_data(context)).eval_sources):
             raise ConfigError("There is nothing to evaluate. Set data.eval_path or data.eval_fraction.")
         layout = assembly.create_layout(context)
-        compiler, objective = assembly.create_compiler(context, Clock()), config.objective.create(context)
+        compiler, objective = assembly.create_compiler(context, clock), config.objective.create(context)
+        assembly.check_hosts(context, data)
         weights = load_weights(context, saved)
 
         def start() -> Any:
@@ -71,8 +76,20 @@ def _score(resolved: Resolved[Config], saved: Saved | None, own: bool) -> dict[s
             fork = find_checkpoint(record["forked_from"]) if "forked_from" in record else None
             return weights | load_weights(context, fork, weights.keys() - left_to_base(context, saved))
 
+        stack.enter_context(job.watching(lambda: (clock.switches, log.advances)))
         if prepare := assembly.create_preparation(context, compiler, objective):
-            rows = prepare(rows, start, saved.folder if saved and own else None)
+            folder, once = saved.folder if saved and own else None, functools.cache(start)
+            sources = {name: prepare(rows, once, folder) for name, rows in sources.items()}
         hooks = restore_hooks(saved, layout, config.hooks) if saved and own else {}
-        evaluator = assembly.create_evaluator(context, compiler, objective, rows)
+        evaluator = assembly.create_evaluator(context, compiler, objective, sources)
         return evaluator(State(weights, {}, None, hooks=hooks).eval_weights, log) or {}
+
+
+def _take_from(saved: Saved, context: Context, own: bool) -> None:
+    for change in changes(saved.folder.saved_config(), context.config) if own else ():
+        if change.role is Role.FIXED and change.key.startswith(("model.", "lora.")):
+            context.log.warning(f"This is not quite the model that was trained: {change}")
+    context.pin = context.pin or saved.pin_for(context.config.model)
+    context.saved_tokenizer = saved.folder.tokenizer_for(context.config.data, always=own)
+    if saved.caveat:
+        context.log.warning(saved.caveat)

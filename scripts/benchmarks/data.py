@@ -17,7 +17,7 @@ from easylaunch.reporting.log import Log
 _COMMAND = [sys.executable, "-m", "easylaunch", "data"]
 
 
-def _corpus(path: Path, megabytes: float) -> str:
+def corpus(path: Path, megabytes: float) -> str:
     """Documents of a few paragraphs of Python's documentation."""
     paragraphs, chance = "\n\n".join(topics.values()).split("\n\n"), random.Random(0)
     with path.open("w") as file:
@@ -41,7 +41,7 @@ def _loader_speed(path: str, cache: Path, batch_size: int, seq_len: int) -> floa
 def measure() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        files = {size: _corpus(folder / f"{size}.jsonl", size) for size in (0.001, 30, 100, 300, 1000)}
+        files = {size: corpus(folder / f"{size}.jsonl", size) for size in (0.001, 30, 100, 300, 1000)}
         measured([*_COMMAND, "tokenizer", str(folder / "bpe"), "--data.path", files[30]])
         for label, tokenizer, small in (("bytes", "bytes", 100), ("BPE", str(folder / "bpe"), 30)):
             prepare = [*_COMMAND, "prepare", "--data.tokenizer", tokenizer, "--data.path"]

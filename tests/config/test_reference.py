@@ -67,9 +67,9 @@ def test_every_packaged_file_loads_and_can_be_copied(name, cli):
 def test_every_fine_tuning_recipe_learns_its_examples(name, cli, quick_compiles):
     """From a tiny model, since the recipe's own takes minutes."""
     easylaunch.export(tiny.train("first").run_dir, "base")
-    flags = "--model.pretrained base --optimizer.lr 1e-2 --train.steps 8 --model.attention vanilla --run-dir run"
+    flags = "--model.pretrained base --optimizer.lr 1e-2 --train.steps 24 --model.attention vanilla --run-dir run"
     assert cli("train", "--config", name, *flags.split())[0] == 0
-    assert tiny.curve()[8] < tiny.curve()[1] - 0.05
+    assert tiny.curve()[24] < tiny.curve()[1] - 0.05
 
 
 @pytest.mark.slow

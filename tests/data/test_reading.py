@@ -144,7 +144,7 @@ def test_a_hub_data_set_is_asked_for_with_its_subset_revision_and_splits(monkeyp
     [
         ("a.txt", "ok\ncafé".encode("latin-1"), "a.txt, line 2: byte 0xe9 is not valid UTF-8"),
         ("a.txt", b"\x00\x01\x02\x00\x00\x03", "not a text file"),
-        ("a.txt", " \n", "there is no text in a.txt"),
+        ("a.txt", " \n", "there is no text to train on in a.txt"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n', "a.jsonl, line 2: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "a.jsonl, line 2: no column 'text'; the row has body"),
         ("a.jsonl", '{"text": null}', "a.jsonl, line 1: 'text' is null"),

@@ -120,7 +120,11 @@ def test_files_that_are_no_runs_are_left_alone(stranger, flags, cli):
 
 @pytest.mark.parametrize(
     ("run_dir", "message"),
-    [("text.txt/run", "cannot be written"), ("text.txt", "cannot be written"), ("gs://b/run", "mounted")],
+    [
+        ("text.txt/run", "cannot be written"),
+        ("text.txt", "cannot be written"),
+        ("memory://b/run", "starts with gs:// or s3://"),
+    ],
 )
 def test_a_folder_that_cannot_be_written(run_dir, message, cli):
     status, _, err = cli(*TRAIN, "--run-dir", run_dir)

@@ -1,7 +1,9 @@
 import gc
+import itertools
 import shutil
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import jax
@@ -10,6 +12,7 @@ import pytest
 
 import easylaunch
 import tiny
+from easylaunch.training import arrays
 
 
 @pytest.mark.parametrize(
@@ -81,12 +84,56 @@ def test_what_a_kill_left_of_a_save_is_ignored_and_that_step_is_saved_again():
     assert tiny.curve() == tiny.curve("whole")
 
 
-def test_a_damaged_checkpoint_is_named(cli):
-    tiny.train(hooks={"stop": tiny.signal_at(3)})
-    for path in Path("run/checkpoints/3/weights").rglob("d/*"):
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("weights/lm_head.weight/c.0.0", flip_a_bit),
+        ("optimizer/nu.lm_head.weight/c.0.0", Path.unlink),
+        ("facts/metadata", lambda path: path.write_text("{")),
+        ("optimizer", shutil.rmtree),
+    ],
+)
+def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_it_is_used(name, damage, capsys):
+    whole = tiny.train("whole")
+    tiny.train(checkpoint={"every": 2}, hooks={"stop": tiny.signal_at(4)})
+    damage(Path("run/checkpoints/4", name))
+    before = list(tiny.snapshot("run/checkpoints/4").values())
+    tiny.assert_same_bits(tiny.train().state.weights, whole.state.weights)
+    assert "kept as checkpoints/4.damaged, and the run goes on from step 2" in capsys.readouterr().err
+    assert list(tiny.snapshot("run/checkpoints/4.damaged").values()) == before and tiny.curve() == tiny.curve("whole")
+
+
+def test_with_no_whole_checkpoint_nothing_is_moved(cli):
+    tiny.train(checkpoint={"every": 2}, hooks={"stop": tiny.signal_at(3)})
+    for path in Path("run/checkpoints").glob("*/weights/*/c.*"):
         path.write_bytes(b"")
+    before = tiny.snapshot("run")
     status, _, err = cli("train", "--config", tiny.TINY, "--run-dir", "run")
-    assert status == 2 and "run/checkpoints/3 is damaged" in err
+    assert status == 2 and "run/checkpoints/3 is damaged" in err and tiny.snapshot("run") == before
+
+
+def test_a_save_that_is_made_again_holds_its_own_step_however_many_have_run_since(monkeypatch, capsys):
+    tiny.train("short", train={"steps": 2}, scheduler={"type": "constant"})
+    write, is_later, calls = arrays.write, threading.Event(), itertools.count()
+
+    def failing_once(*arguments):
+        if next(calls):
+            return write(*arguments)
+        assert is_later.wait(120)
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(arrays, "write", failing_once)
+    hooks = {"later": tiny.hook(on_step_end=lambda run: run.step == 4 and (run.wait(), is_later.set()))}
+    tiny.train(train={"steps": 4}, scheduler={"type": "constant"}, checkpoint={"every": 2}, hooks=hooks)
+    assert "No space left on device). Trying again in 1 s" in capsys.readouterr().err
+    for item in ("weights", "optimizer"):
+        tiny.assert_same_bits(tiny.stored("run", 2, item), tiny.stored("short", 2, item))
 
 
 FULL_DISK = """
@@ -117,6 +164,8 @@ def test_a_full_disk_fails_the_run_and_spares_earlier_checkpoints(asynchronous, 
         "--checkpoint.every",
         at,
         "--checkpoint.keep",
+        1,
+        "--checkpoint.retries",
         1,
         "--checkpoint.asynchronous",
         asynchronous,

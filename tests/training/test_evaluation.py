@@ -63,9 +63,9 @@ def test_an_evaluation_that_a_signal_cuts_short_is_made_on_resume(step, monkeypa
     tiny.train("whole", **sections)
     batches, calls = evaluation.evaluation_batches, []
 
-    def interrupted(rows, size, most):
+    def interrupted(rows, size, most, own):
         calls.extend([most] if most is None else [])
-        for batch in batches(rows, size, most):
+        for batch in batches(rows, size, most, own):
             yield batch
             if len(calls) == step // 2:
                 signal.raise_signal(signal.SIGTERM)

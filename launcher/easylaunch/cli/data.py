@@ -4,14 +4,14 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from easylaunch.cli.arguments import Layers, Positional
 from easylaunch.config.code import importable
 from easylaunch.config.fields import Bounds
 from easylaunch.config.units import Count
 from easylaunch.context import Context
-from easylaunch.data.settings import Examples, Files, Text
+from easylaunch.data.settings import Examples, Files, Mix, Text
 from easylaunch.errors import ConfigError
 from easylaunch.reporting.log import Log
 
@@ -27,10 +27,10 @@ def _context(layers: Layers) -> Iterator[Context]:
         yield Context(config, log, training=not only_eval)
 
 
-def _text(context: Context) -> Text:
-    if not isinstance(context.config.data, Text):
+def _text(data: Any) -> Text:
+    if not isinstance(data, Text):
         raise ConfigError("This command works on files of text. Set data.type to text, and data.path.")
-    return context.config.data
+    return data
 
 
 @dataclass
@@ -41,18 +41,28 @@ class Prepare:
 
     def __call__(self) -> None:
         with _context(self.layers) as context:
-            from easylaunch.data import examples, text
-            from easylaunch.data.statistics import describe, describe_examples
+            from easylaunch.data.mixing import naming
 
-            if isinstance(settings := context.config.data, Examples):
-                tables = {name: describe_examples(part) for name, part in examples.parts(settings, context).items()}
-            else:
-                found = text.parts(_text(context), context)
-                tables = {name: describe(part, settings.seq_len, settings.packing) for name, part in found.items()}
-            for name, table in tables.items():
-                print(name)
-                for label, value in table.items():
-                    print(f"  {label:<20}{value}")
+            data = context.config.data
+            for source, settings in (data.members() if isinstance(data, Mix) else {"": data}).items():
+                with naming(source) if source else contextlib.nullcontext():
+                    tables = _described(settings, context)
+                for name, table in tables.items():
+                    print(f"{source} {name}".strip())
+                    for label, value in table.items():
+                        print(f"  {label:<20}{value}")
+
+
+def _described(settings: Any, context: Context) -> dict[str, dict[str, str]]:
+    from easylaunch.data import examples, text
+    from easylaunch.data.statistics import describe, describe_examples
+
+    if getattr(settings, "streaming", False):
+        return {"stream": {name: f"{value:,}" for name, value in settings.create(context).notes.items()}}
+    if isinstance(settings, Examples):
+        return {name: describe_examples(part) for name, part in examples.parts(settings, context).items()}
+    found = text.parts(_text(settings), context)
+    return {name: describe(part, settings.seq_len, settings.packing) for name, part in found.items()}
 
 
 @dataclass
@@ -74,8 +84,12 @@ class Preview:
             held_out = self.held_out or data.train is None
             if held_out and data.eval is None:
                 raise ConfigError("Nothing is held out. Set data.eval_path or data.eval_fraction.")
-            rows, seed = (data.eval, None) if held_out else (data.train, context.seed)
-            print(preview(rows, self.rows, seed, context.tokenizer, colour=sys.stdout.isatty()))
+            with contextlib.closing(data):
+                for name, rows in data.eval_sources.items() if held_out else [("", data.train)]:
+                    shown = preview(
+                        rows, self.rows, None if held_out else context.seed, context.tokenizer, sys.stdout.isatty()
+                    )
+                    print(f"{name}\n{shown}".strip())
 
 
 @dataclass
@@ -93,7 +107,7 @@ class TrainTokenizer:
             from easylaunch.data.bpe import train_tokenizer
             from easylaunch.data.text import training_texts
 
-            size = train_tokenizer(training_texts(_text(context), context.log), self.vocab_size, self.out)
+            size = train_tokenizer(training_texts(_text(context.config.data), context.log), self.vocab_size, self.out)
             if size < self.vocab_size:
                 context.log.warning(f"The text has pairs for only {size} of the {self.vocab_size} ids.")
             context.log.info(f"The tokenizer has {size} ids. Use it with --data.tokenizer and this folder:")

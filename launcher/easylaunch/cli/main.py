@@ -28,6 +28,7 @@ def main(argv: list[str] | None = None) -> int:
             traceback.print_exc()
         as_json = error.as_json or _flag_says(words, "--log.progress", ("json",))
         for problem in error.problems if isinstance(error, ConfigError) else [str(error)]:
+            problem = f"{error.host}: {problem}" if error.host else problem
             print(
                 json.dumps({"level": "error", "message": problem}) if as_json else f"error: {problem}", file=sys.stderr
             )

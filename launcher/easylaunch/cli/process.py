@@ -13,8 +13,9 @@ from easylaunch.parallel.flags import environment_for
 
 
 def _unraisable(event: Any) -> None:
-    # After a failed save or restore, TensorStore's other writes each complain that Orbax no longer waits for them.
-    if str(event.exc_value) != "Event loop is closed":
+    # After a failed restore, each of the other reads complains that Orbax no longer waits for it.
+    is_orbax = "orbax" in getattr(getattr(event.object, "cr_code", None), "co_filename", "")
+    if not is_orbax and str(event.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(event)
 
 
@@ -47,5 +48,7 @@ def run() -> int:
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # It would repeat a failed save's error for each array.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results are TOML, JSON and paths, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    if sys.argv[1:2] == ["export"]:  # It needs no accelerator, and one host of a TPU slice cannot start its own alone.
+        os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ.update(environment_for(accelerator, os.environ))
     return main()

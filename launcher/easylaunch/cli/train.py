@@ -25,8 +25,9 @@ class Train:
 
 
 def conclude(result: "Result") -> int:
+    from easylaunch.parallel.membership import is_first_process
     from easylaunch.training.signals import CTRL_C
 
-    if result.run_dir.exists():
+    if is_first_process() and (isinstance(result.run_dir, str) or result.run_dir.exists()):
         print(result.run_dir)
     return 0 if result.status == "finished" else 130 if result.stopped_by == CTRL_C else 75

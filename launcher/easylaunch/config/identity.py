@@ -21,7 +21,7 @@ class Change(NamedTuple):
         return f"{self.key}: {toml_value(self.old)} → {toml_value(self.new)}"
 
 
-def _comparable(value: Any, picks_class: bool) -> Any:
+def comparable(value: Any, picks_class: bool) -> Any:
     """Without the place of the file that a class or object comes from, which may move."""
     if picks_class and isinstance(value, str):
         return value.rsplit(":", 1)[-1]
@@ -31,7 +31,7 @@ def _comparable(value: Any, picks_class: bool) -> Any:
 def digest(config: Any) -> str:
     """A short hash of the defining settings. Defaults stay out, so a release with more keys gives the same one."""
     defining = {
-        dotted(setting.key): _comparable(setting.plain, setting.picks_class)
+        dotted(setting.key): comparable(setting.plain, setting.picks_class)
         for setting in settings(config)
         if setting.role is not Role.EXECUTION and not setting.at_default
     }
@@ -45,7 +45,7 @@ def changes(saved: dict[str, Any], config: Any) -> list[Change]:
     for setting in settings(config):
         if any(setting.key[: len(section)] == section for section in retyped):
             continue
-        old, new = (_comparable(value, setting.picks_class) for value in (_saved(saved, setting), setting.plain))
+        old, new = (comparable(value, setting.picks_class) for value in (_saved(saved, setting), setting.plain))
         if old != new:
             found.append(Change(dotted(setting.key), old, new, setting.role))
             retyped += [setting.key[:-1]] if setting.picks_class else []

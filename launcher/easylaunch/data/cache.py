@@ -105,18 +105,13 @@ def _write(
         log.task("Tokenizing", sum(source.size for source in sources)) as advance,
     ):
         for batch in _batches(items):
-            parts = _encode(batch, tokenizer)
-            words = np.concatenate(parts)
-            ends = np.cumsum([len(part) for part in parts])
-            offsets = np.concatenate([[0], ends[:-1]])
-            begins = np.array([isinstance(item, Ids) or not item.before for item in batch]) & (ends > offsets)
-            words[offsets[begins]] |= FIRST
-            if len(words) and (ids := words & ID).max() > largest[0]:
-                largest = int(ids.max()), batch[np.searchsorted(ends, ids.argmax(), "right")].where
-            tokens.write(words.astype("<u4", copy=False).data)
-            starts.write((count + offsets[begins]).astype("<i8").data)
-            count, document_count = count + len(words), document_count + int(begins.sum())
-            tokenized |= any(isinstance(item, Piece) for item in batch)
+            part = in_memory(batch, tokenizer)
+            if part.largest_id > largest[0]:
+                largest = part.largest_id, part.largest_at
+            tokens.write(part.tokens.astype("<u4", copy=False).data)
+            starts.write((count + part.starts[:-1]).astype("<i8").data)
+            count, document_count = count + len(part.tokens), document_count + len(part.starts) - 1
+            tokenized |= part.tokenized
             advance(sum(map(_size, batch)))
         starts.write(np.array([count], "<i8").data)
         for file in (tokens, starts):
@@ -129,6 +124,18 @@ def _write(
         )
     about = {"tokens": count, "documents": document_count, "largest_id": largest[0], "largest_at": largest[1]}
     return about | {"tokenized": tokenized}
+
+
+def in_memory(items: Sequence[Piece | Ids], tokenizer: Tokenizer) -> Corpus:
+    """Of one or more items. The first may go on with a document that began before it."""
+    parts = [part for batch in _batches(items) for part in _encode(batch, tokenizer)]
+    words, ends = np.concatenate(parts), np.cumsum([len(part) for part in parts])
+    offsets = np.concatenate([[0], ends[:-1]])
+    begins = np.array([isinstance(item, Ids) or not item.before for item in items]) & (ends > offsets)
+    words[offsets[begins]] |= FIRST
+    ids, tokenized = words & ID, any(isinstance(item, Piece) for item in items)
+    largest = (int(ids.max()), items[np.searchsorted(ends, ids.argmax(), "right")].where) if len(ids) else (-1, "")
+    return Corpus(Path(), words, np.append(offsets[begins], len(words)), largest[0], largest[1], tokenized)
 
 
 def _size(item: Piece | Ids) -> int:

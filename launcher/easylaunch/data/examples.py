@@ -13,15 +13,18 @@ import numpy as np
 
 from easylaunch.context import Context
 from easylaunch.data import files, templates
-from easylaunch.data.cache import Corpus, cached_corpus
+from easylaunch.data.cache import Corpus, cached_corpus, in_memory
 from easylaunch.data.chat import ChatEncoder
 from easylaunch.data.conversations import Conversation, Row, chat, pair
-from easylaunch.data.documents import Ids
+from easylaunch.data.documents import Ids, Piece
 from easylaunch.data.packing import ExampleRows
 from easylaunch.data.readers import find_column
 from easylaunch.data.rows import Data, held_out
 from easylaunch.data.settings import Examples, Preference
+from easylaunch.data.shards import Position
 from easylaunch.data.sources import Source
+from easylaunch.data.streaming import streamed_data
+from easylaunch.data.streams import Documents
 from easylaunch.data.truncation import fit
 from easylaunch.errors import DataError
 from easylaunch.runs.folder import RunFolder
@@ -48,10 +51,19 @@ class Part(NamedTuple):
     corpus: Corpus
 
 
+def _wanted(settings: Examples) -> list[str]:
+    return [name for names in settings.parts_of_row().values() for name in names]
+
+
+def _of_buffer(buffer: Documents) -> list[Source]:
+    """A piece of plain text has a size and no rows."""
+    return [Source(shard.name, "", 1) if isinstance(one, Piece) else shard.holding([one]) for shard, one in buffer]
+
+
 def _conversations(settings: Examples, sources: list[Source]) -> Iterator[tuple[str, list[Conversation]]]:
     columns, read = settings.parts_of_row(), pair if isinstance(settings, Preference) else chat
-    wanted = [name for names in columns.values() for name in names]
-    unseen = set(settings.named_columns().values())
+    # One buffer of a stream may well lack a column that only some rows have.
+    wanted, unseen = _wanted(settings), set(() if settings.streaming else settings.named_columns().values())
     for source in sources:
         if source.rows is None and source.size:
             raise DataError(f"{source.name} is plain text, not rows. Name it .jsonl or .csv, or use data.type text.")
@@ -74,12 +86,20 @@ def choose_template(settings: Examples, context: Context) -> Any:
     if name and (name != was or os.path.isfile(name)):
         tokenizer.chat_template = templates.named_template(name, tokenizer)
     elif not tokenizer.chat_template:
-        sources = files.sources_of(settings, "data.eval_path" if settings.path is None else "data.path")
-        forms = (found[0].form for _, found in _conversations(settings, sources))
+        forms = (found[0].form for _, found in _conversations(settings, _first_sources(settings, context)))
         name = "plain" if next(forms, "messages") == "messages" else "raw"
         context.log.info(f"The tokenizer has no chat template, so {name} is used. data.chat_template sets another.")
         tokenizer.chat_template = templates.built_in(name, tokenizer)
     return tokenizer.chat_template
+
+
+def _first_sources(settings: Examples, context: Context) -> list[Source]:
+    key = "data.eval_path" if settings.path is None else "data.path"
+    if not settings.streaming:
+        return files.sources_of(settings, key)
+    shards = files.shards_of(settings, context, key)
+    records = ((shard, one) for shard in shards for _, one in shard.read(_wanted(settings), Position()))
+    return _of_buffer(list(itertools.islice(records, 1)))
 
 
 def identify(settings: Examples, context: Context) -> dict[str, str]:
@@ -135,6 +155,10 @@ def _corpus(settings: Examples, context: Context, encoder: ChatEncoder, sources:
     for name, count in corpus.counts.items():
         if count:
             context.log.warning(f"{key}: {count:,} of the rows {_WARNINGS[name]}")
+    return _checked(corpus, context)
+
+
+def _checked(corpus: Corpus, context: Context) -> Corpus:
     if corpus.largest_id >= context.vocab_size:
         raise DataError(
             f"{corpus.largest_at}: token id {corpus.largest_id} is past the vocabulary of {context.vocab_size}. "
@@ -143,14 +167,19 @@ def _corpus(settings: Examples, context: Context, encoder: ChatEncoder, sources:
     return corpus
 
 
-def parts(settings: Examples, context: Context) -> dict[str, Part]:
-    """The training part, the evaluation part, or both."""
+def _encoder(settings: Examples, context: Context) -> ChatEncoder:
     files.check_paths(settings, context.training)
     encoder = ChatEncoder(context.tokenizer, choose_template(settings, context))
     context.facts |= {"end_of_turn": encoder.end_of_turn, "chat_tokens": encoder.markers()}
     if isinstance(encoder.end_of_turn, str):
         fault = f"The chat template ends a turn with {encoder.end_of_turn!r}, which is no token of this tokenizer"
         context.log.warning(f"{fault}. To stop there, generation will need it as a stop string.")
+    return encoder
+
+
+def parts(settings: Examples, context: Context) -> dict[str, Part]:
+    """The training part, the evaluation part, or both."""
+    encoder = _encoder(settings, context)
     texts, found = 2 if isinstance(settings, Preference) else 1, dict[str, tuple[Corpus, slice]]()
     if context.training or settings.eval_fraction:
         corpus = _corpus(settings, context, encoder, files.sources_of(settings, "data.path"), "data.path")
@@ -163,8 +192,12 @@ def parts(settings: Examples, context: Context) -> dict[str, Part]:
     return {name: _part(name, corpus, which, texts, settings, context) for name, (corpus, which) in found.items()}
 
 
+def _spans(corpus: Corpus, texts: int) -> np.ndarray:
+    return np.stack([corpus.starts[:-1], corpus.starts[1:]], -1).reshape(-1, texts, 2)
+
+
 def _part(name: str, corpus: Corpus, which: slice, texts: int, settings: Examples, context: Context) -> Part:
-    spans = np.stack([corpus.starts[:-1], corpus.starts[1:]], -1).reshape(-1, texts, 2)[which]
+    spans = _spans(corpus, texts)[which]
     fitted = fit(corpus.tokens, spans, settings, context.tokenizer.bos_id)
     if fitted.dropped:
         fault = f"{fitted.dropped:,} of {len(spans):,} {name} rows are dropped: cut to data.seq_len {settings.seq_len}"
@@ -180,7 +213,31 @@ def _part(name: str, corpus: Corpus, which: slice, texts: int, settings: Example
     return Part(rows, np.diff(spans).max((1, 2)), fitted.truncated, fitted.dropped, corpus)
 
 
+def _streamed(settings: Examples, context: Context) -> Data:
+    encoder, totals = _encoder(settings, context), collections.Counter[str]()
+    unfit = {"unfit": "are dropped: cut to data.seq_len, they have nothing to learn from."}
+
+    def rows_of(buffer: Documents) -> ExampleRows | None:
+        counts, rows = collections.Counter[str](), None
+        if items := list(_items(settings, _of_buffer(buffer), encoder, context, counts)):
+            corpus = _checked(in_memory(items, context.tokenizer), context)
+            spans = _spans(corpus, 2 if isinstance(settings, Preference) else 1)
+            fitted = fit(corpus.tokens, spans, settings, context.tokenizer.bos_id)
+            counts["unfit"] = fitted.dropped
+            if len(fitted.spans):
+                rows = ExampleRows(corpus.tokens, fitted.spans, fitted.heads, settings.seq_len, settings.packing, None)
+        for name, count in counts.items():  # At the first, and then at each power of ten.
+            if len(str(10 * (totals[name] + count))) > len(str(10 * totals[name])):
+                context.log.warning(f"{totals[name] + count:,} of the rows read so far {(_WARNINGS | unfit)[name]}")
+        totals.update(counts)
+        return rows
+
+    return streamed_data(settings, context, _wanted(settings), rows_of)
+
+
 def example_data(settings: Examples, context: Context) -> Data:
+    if settings.streaming:
+        return _streamed(settings, context)
     found, notes = parts(settings, context), dict[str, int]()
     for name, part in found.items():
         counts = {"examples": len(part.rows.spans), "truncated": part.truncated, "dropped": part.dropped}

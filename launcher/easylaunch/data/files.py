@@ -9,6 +9,7 @@ from easylaunch.config.units import is_url
 from easylaunch.context import Context
 from easylaunch.data.locations import expand, is_hub_dataset
 from easylaunch.data.settings import Files
+from easylaunch.data.shards import Shard, find_shards, identity
 from easylaunch.data.sources import Source, find_sources
 from easylaunch.errors import ConfigError
 
@@ -36,20 +37,34 @@ def cache_of(settings: Files) -> Path:
     return Path(settings.cache_dir) if settings.cache_dir else cache_root()
 
 
-def sources_of(settings: Files, key: str, split: str | None = None) -> list[Source]:
+def _place(settings: Files, key: str) -> tuple[Any, dict[str, str | None]]:
     path, hub = getattr(settings, key.removeprefix("data.")), {"subset": settings.subset, "revision": settings.revision}
-    hub = hub if key == "data.path" or path == settings.path else {}
+    return path, hub if key == "data.path" or path == settings.path else {}
+
+
+def sources_of(settings: Files, key: str, split: str | None = None) -> list[Source]:
+    path, hub = _place(settings, key)
     return find_sources(path, key, cache_of(settings), split=split or settings.split, **hub)
 
 
+def shards_of(settings: Files, context: Context, key: str, split: str | None = None) -> list[Shard]:
+    path, hub = _place(settings, key)
+    return find_shards(path, key, split or settings.split, context.revisions, **hub)
+
+
+def evaluation_key(settings: Files) -> str | None:
+    """The key that names the evaluation data, unless that is a fraction of the rest."""
+    return "data.path" if settings.eval_split else None if settings.eval_path is None else "data.eval_path"
+
+
 def evaluation_sources(settings: Files) -> tuple[list[Source], str] | None:
-    """Those of data.eval_path or data.eval_split, and the key to blame."""
-    if settings.eval_path is None and not settings.eval_split:
-        return None
-    key = "data.path" if settings.eval_split else "data.eval_path"
-    return sources_of(settings, key, settings.eval_split), key
+    return (sources_of(settings, key, settings.eval_split), key) if (key := evaluation_key(settings)) else None
 
 
 def identify(settings: Files, context: Context) -> dict[str, str]:
-    digests = " ".join(source.digest for source in sources_of(settings, "data.path"))
-    return {"data.path": hashlib.sha256(digests.encode()).hexdigest(), "data.tokenizer": context.tokenizer.digest}
+    if settings.streaming:
+        content = identity(shards_of(settings, context, "data.path"))
+    else:
+        digests = " ".join(source.digest for source in sources_of(settings, "data.path"))
+        content = hashlib.sha256(digests.encode()).hexdigest()
+    return {"data.path": content, "data.tokenizer": context.tokenizer.digest}

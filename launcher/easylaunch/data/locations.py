@@ -24,6 +24,14 @@ def format_of(path: str) -> str | None:
     return FORMATS.get(os.path.splitext(_COMPRESSED.sub("", name.lower()))[1])
 
 
+def is_data(path: str) -> bool:
+    """Whether a file at this path inside a folder counts as that folder's data."""
+    *folders, name = path.split("/")
+    # `datasets` leaves the results of `map` beside a saved data set.
+    is_beside = name.lower() in _BESIDE_DATA or re.match(r"\.|cache-\w+\.arrow$", name)
+    return bool(format_of(name)) and not is_beside and not any(one.startswith((".", "__MACOSX")) for one in folders)
+
+
 def is_hub_dataset(text: str) -> bool:
     return "/" in text and could_be_hub_id(text) and not format_of(text) and not _COMPRESSED.search(text)
 
@@ -58,7 +66,5 @@ def _walk(root: str, key: str) -> list[str]:
     files = []
     for folder, folders, names in os.walk(root, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        wanted = (name for name in names if format_of(name) and name.lower() not in _BESIDE_DATA)
-        # `datasets` leaves the results of `map` beside a saved data set.
-        files += [os.path.join(folder, name) for name in wanted if not re.match(r"\.|cache-\w+\.arrow$", name)]
+        files += [os.path.join(folder, name) for name in filter(is_data, names)]
     return sorted(files)

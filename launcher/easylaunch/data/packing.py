@@ -7,6 +7,9 @@ import numpy as np
 
 from easylaunch.data.cache import ID, UNTRAINED
 
+_MOST_PAIRS = 16
+"""In a packed row of a stream."""
+
 
 def pack(sizes: np.ndarray, capacity: int) -> np.ndarray:
     """Each example's row. The longest go first, each into the fullest row that has room for it."""
@@ -35,19 +38,25 @@ class ExampleRows:
     """
 
     def __init__(
-        self, tokens: np.ndarray, spans: np.ndarray, heads: np.ndarray, seq_len: int, packed: bool, digest: str
+        self, tokens: np.ndarray, spans: np.ndarray, heads: np.ndarray, seq_len: int, packed: bool, digest: str | None
     ) -> None:
-        """`heads` holds, for each example, a BOS to put in place of its first token, or -1."""
+        """`heads` holds, for each example, a BOS to put in place of its first token, or -1.
+
+        With no `digest` these are one buffer of a stream, and the shapes must suit the rows of every other too.
+        """
         self.tokens, self.spans, self.heads, self.digest = tokens, spans, heads, digest
         self.segmented = packed or spans.shape[1] > 1
         # A text's last token is only a target, and takes no place.
         self.sizes, capacity = (np.diff(spans)[..., 0] - 1).sum(1), seq_len * spans.shape[1]
-        rows = pack(self.sizes, capacity) if packed else np.arange(len(spans))
+        least = -(-capacity // _MOST_PAIRS) if digest is None and spans.shape[1] > 1 else 0
+        rows = pack(np.maximum(self.sizes, least), capacity) if packed else np.arange(len(spans))
         self.order, counts = np.argsort(rows, kind="stable"), np.bincount(rows)
         self.row_starts, self.most = np.concatenate([[0], np.cumsum(counts)]), int(counts.max())
         fullest = int(np.bincount(rows, self.sizes).max())
         unit = 16 if fullest <= 128 else 64
         self.width = min(-(-fullest // unit) * unit, capacity)
+        if digest is None:
+            self.width, self.most = capacity, _MOST_PAIRS if packed and least else 1
 
     def __len__(self) -> int:
         return len(self.row_starts) - 1

@@ -5,21 +5,25 @@ import re
 
 import numpy as np
 
+from easylaunch.data.endless import FROM_SOURCE, Endless
 from easylaunch.data.order import rows_at
 from easylaunch.data.rows import Rows
 from easylaunch.data.tokenizer import Tokenizer
 
 
-def preview(rows: Rows, count: int, seed: int | None, tokenizer: Tokenizer, colour: bool) -> str:
+def preview(rows: Rows | Endless, count: int, seed: int | None, tokenizer: Tokenizer, colour: bool) -> str:
     """The first rows of training with this `seed`; with none, the first in their own order."""
-    count = min(count, len(rows))
-    indices = np.arange(count) if seed is None else rows_at(0, count, len(rows), seed)
+    indices = np.arange(count if isinstance(rows, Endless) else min(count, len(rows)))
+    if seed is not None and not isinstance(rows, Endless):
+        indices = rows_at(0, len(indices), len(rows), seed)
     batch, marks = rows.take(indices), ("\x1b[32m", "\x1b[0m") if colour else ("⟦", "⟧")
     lines = [f"{marks[0]}Trained tokens{marks[1]} are marked. Each segment attends to itself alone."]
     for number, index in enumerate(indices):
         row = {name: array[number] for name, array in batch.items()}
+        source = "".join(f", from {key.removeprefix(FROM_SOURCE)}" for key in row if FROM_SOURCE in key and row[key])
         if {"inputs", "targets", "mask"} <= row.keys():
-            lines += ["", f"row {index}: {int(np.count_nonzero(row['mask']))} of {len(row['mask'])} tokens trained"]
+            trained = int(np.count_nonzero(row["mask"]))
+            lines += ["", f"row {index}{source}: {trained} of {len(row['mask'])} tokens trained"]
             lines += _segments(row, tokenizer, marks)
         else:
             lines += [

@@ -5,7 +5,7 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from easylaunch.decoding import lines, text_chunks
@@ -13,6 +13,7 @@ from easylaunch.errors import DataError
 
 Row = tuple[str, Any]
 """Where it is, and what it holds."""
+Opener = Callable[[], Any]
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _UNREADABLE = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"BZh9": "bzip2", b"\xfd7zXZ": "xz", b"%PDF-": "a PDF"}
@@ -20,10 +21,10 @@ _HEADER_WITHIN = 30
 
 
 @contextlib.contextmanager
-def opened(path: str, name: str) -> Iterator[IO[bytes]]:
+def opened(path: str | Opener, name: str) -> Iterator[IO[bytes]]:
     """The file's bytes, decompressed if its first ones say so."""
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb") if isinstance(path, str) else path() as file:
             head = file.peek(8)
             if kind := next((kind for mark, kind in _UNREADABLE.items() if head.startswith(mark)), None):
                 raise DataError(f"{name} is {kind}. Unpack it, or save it as text, JSON Lines, CSV or Parquet.")
@@ -37,20 +38,25 @@ def opened(path: str, name: str) -> Iterator[IO[bytes]]:
         raise DataError(f"{name} cannot be read: {error.strerror or error}. Check that it is whole.") from None
 
 
-def rows(path: str, name: str, form: str, columns: Sequence[str]) -> Iterator[Row]:
+def rows(path: str | Opener, name: str, form: str, columns: Sequence[str], skip: int = 0) -> Iterator[Row]:
     """`columns` are those that may be wanted: they find a table's header, and spare reading the others."""
     with opened(path, name) as file:
         if form in ("parquet", "arrow"):
-            yield from _columnar(file, name, form, columns)
-            return
-        chunks = text_chunks(file, name)
-        if form in ("csv", "tsv"):
-            yield from _table(lines(chunks), name, "\t,;|" if form == "tsv" else ",;\t|", columns)
-            return
-        first = next(chunks, "")
-        chunks = itertools.chain([first], chunks)
-        by_line = form == "jsonl" and not re.match(r"\s*\[\s*[{\]]", first)
-        yield from _json_lines(lines(chunks), name) if by_line else _json(chunks, name, columns)
+            yield from _columnar(file, name, form, columns, skip)
+        else:
+            yield from itertools.islice(_written(text_chunks(file, name), name, form, columns), skip, None)
+
+
+def _written(chunks: Iterator[str], name: str, form: str, columns: Sequence[str]) -> Iterator[Row]:
+    if form in ("csv", "tsv"):
+        return _table(lines(chunks), name, "\t,;|" if form == "tsv" else ",;\t|", columns)
+    first = next(chunks, "")
+    chunks = itertools.chain([first], chunks)
+    return json_lines(lines(chunks), name) if is_by_line(form, first) else _json(chunks, name, columns)
+
+
+def is_by_line(form: str, start: str) -> bool:
+    return form == "jsonl" and not re.match(r"\s*\[\s*[{\]]", start)
 
 
 def _bad_json(name: str, line: int, error: json.JSONDecodeError) -> DataError:
@@ -59,8 +65,8 @@ def _bad_json(name: str, line: int, error: json.JSONDecodeError) -> DataError:
     return DataError(f"{name}, line {line}: {fault}. Mend or remove the row.")
 
 
-def _json_lines(text: Iterable[str], name: str) -> Iterator[Row]:
-    for number, line in enumerate(text, 1):
+def json_lines(text: Iterable[str], name: str, first: int = 1) -> Iterator[Row]:
+    for number, line in enumerate(text, first):
         if line := line.lstrip("\ufeff").strip():  # Files joined with `cat` keep their marks.
             try:
                 yield f"{name}, line {number}", json.loads(line)
@@ -138,7 +144,7 @@ def _table(text: Iterator[str], name: str, delimiters: str, columns: Sequence[st
     reader = csv.reader(
         itertools.chain(head[skipped:], text), delimiter=delimiter, skipinitialspace=spaced, strict=True
     )
-    limit = csv.field_size_limit(2**31 - 1)
+    csv.field_size_limit(2**31 - 1)  # It is the process's, and stays: a stream reads several files at once.
     where = f"{name}, line {skipped + 1}"
     try:
         for cells in reader:
@@ -150,8 +156,6 @@ def _table(text: Iterator[str], name: str, delimiters: str, columns: Sequence[st
             where = f"{name}, line {skipped + reader.line_num + 1}"
     except csv.Error as error:
         raise DataError(f"{where}: not valid CSV ({error}). Close the quote, and double those inside a cell.") from None
-    finally:
-        csv.field_size_limit(limit)
 
 
 def _find_header(head: list[str], name: str, delimiters: str, columns: Sequence[str]) -> tuple[int, str, list[str]]:
@@ -170,25 +174,28 @@ def _find_header(head: list[str], name: str, delimiters: str, columns: Sequence[
     raise DataError(f"{name}: no header names the column {columns[-1]!r}; it starts {first!r}. Set data.columns.")
 
 
-def _columnar(file: IO[bytes], name: str, form: str, columns: Sequence[str]) -> Iterator[Row]:
+def _columnar(file: IO[bytes], name: str, form: str, columns: Sequence[str], skip: int) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
     source: Any = file if file.seekable() else pyarrow.BufferReader(file.read())
-    magic = source.read(6)
+    magic, before = source.read(6), 0
     source.seek(0)
     try:
         if not magic:
             return
         if form == "parquet":
             table = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-            batches = table.iter_batches(256, columns=_present(table.schema_arrow.names, columns))
+            ends = list(itertools.accumulate(table.metadata.row_group(n).num_rows for n in range(table.num_row_groups)))
+            groups = [number for number, end in enumerate(ends) if end > skip]
+            before = max((end for end in ends if end <= skip), default=0)
+            batches = table.iter_batches(256, groups, _present(table.schema_arrow.names, columns)) if groups else ()
         elif magic == b"ARROW1":
             reader = pyarrow.ipc.open_file(source)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pyarrow.ipc.open_stream(source)
-        yield from arrow_rows(batches, name, columns)
+        yield from arrow_rows(batches, name, columns, before, skip)
     except pyarrow.ArrowException as error:
         raise DataError(f"{name} is not a whole {form.title()} file: {error}") from None
 
@@ -199,14 +206,18 @@ def _present(names: list[str], columns: Sequence[str]) -> list[str]:
     return [*found, *(name for name in ("labels", "attention_mask") if name in names)] if found else names
 
 
-def arrow_rows(batches: Iterable[Any], name: str, columns: Sequence[str]) -> Iterator[Row]:
-    numbers = itertools.count(1)
+def arrow_rows(
+    batches: Iterable[Any], name: str, columns: Sequence[str], before: int = 0, skip: int = 0
+) -> Iterator[Row]:
+    """`before` rows lie before the batches. The first `skip` of them all are left out."""
+    numbers = itertools.count(max(before, skip) + 1)
     for batch in batches:
         wanted = batch.select(list(dict.fromkeys(_present(batch.schema.names, columns))))
         nested = [column.name for column in wanted.schema if "struct<" in str(column.type)]
-        for start in range(0, len(wanted), 256):
+        for start in range(max(skip - before, 0), len(wanted), 256):
             for row in wanted.slice(start, 256).to_pylist():
                 yield f"{name}, row {next(numbers)}", row | {column: _own_keys(row[column]) for column in nested}
+        before += len(wanted)
 
 
 def _own_keys(value: Any) -> Any:

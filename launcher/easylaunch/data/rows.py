@@ -1,6 +1,7 @@
 """Rows: what a batch is made of. Any row can be had by its index, so resuming is a seek."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from easylaunch.data.cache import FIRST, ID, UNTRAINED
 from easylaunch.data.documents import IGNORED_LABEL
+from easylaunch.data.endless import Endless
 from easylaunch.data.order import mix
 from easylaunch.data.packing import ExampleRows
 from easylaunch.errors import DataError
@@ -22,6 +24,10 @@ class Rows(Protocol):
         """Arrays whose first axis follows `indices`."""
 
 
+class BySource(dict[str, Any]):
+    """Evaluation rows that are reported apart, as well as together."""
+
+
 @dataclass(frozen=True)
 class Data:
     """What a data component's `create` returns. Each part is `Rows`, or any sequence of dicts of arrays."""
@@ -31,6 +37,14 @@ class Data:
     notes: dict[str, Any] = field(default_factory=dict)
     """Facts for the start-up summary."""
 
+    @property
+    def eval_sources(self) -> dict[str, Rows]:
+        return dict(self.eval) if isinstance(self.eval, BySource) else {} if self.eval is None else {"": self.eval}
+
+    def close(self) -> None:
+        if isinstance(self.train, Endless):
+            self.train.close()
+
 
 def as_data(created: Any, vocab_size: int | None = None) -> Data:
     """With `vocab_size`, the token ids in a user's rows are checked against it."""
@@ -39,12 +53,40 @@ def as_data(created: Any, vocab_size: int | None = None) -> Data:
         rows if rows is None or isinstance(rows, _OWN) else SequenceRows(rows, vocab_size)
         for rows in (data.train, data.eval)
     )
-    if train is not None and not len(train):
+    if train is not None and not train:
         raise DataError("The data has no rows to train on. Give it some.")
     for rows in (train, held):
         if isinstance(rows, SequenceRows) and len(rows):  # Most faults show in a sample, before anything compiles.
             rows.take(np.arange(min(len(rows), 16)))
     return Data(train, held or None, data.notes)
+
+
+def sampled_digest(rows: Rows) -> str:
+    batch = rows.take(np.linspace(0, len(rows) - 1, 16, dtype=np.int64))
+    content = b"".join(np.ascontiguousarray(batch[key]).tobytes() for key in sorted(batch))
+    return f"{len(rows)} of hash {getattr(rows, 'digest', None) or hashlib.sha256(content).hexdigest()}"[:40]
+
+
+def gathered(picks: Sequence[tuple[Rows, int]]) -> Batch:
+    """A batch of rows from several places, all of one shape."""
+    groups: dict[int, list[int]] = {}
+    for number, (rows, _) in enumerate(picks):
+        groups.setdefault(id(rows), []).append(number)
+    parts = [picks[group[0]][0].take(np.array([picks[number][1] for number in group])) for group in groups.values()]
+    order = np.argsort(np.concatenate(list(groups.values())))
+    return {key: np.concatenate([part[key] for part in parts])[order] for key in parts[0]}
+
+
+class Joined:
+    def __init__(self, parts: Sequence[Rows]) -> None:
+        self.parts, self.starts = parts, np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def take(self, indices: np.ndarray) -> Batch:
+        numbers = np.searchsorted(self.starts, indices, "right") - 1
+        return gathered([(self.parts[n], index - self.starts[n]) for n, index in zip(numbers, indices, strict=True)])
 
 
 def held_out(count: int, fraction: float | None, unit: str) -> int:
@@ -159,4 +201,4 @@ def _shapes(row: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     return {name: np.shape(value) for name, value in row.items()}
 
 
-_OWN = (TokenRows, RandomRows, SequenceRows, ExampleRows)
+_OWN = (TokenRows, RandomRows, SequenceRows, ExampleRows, Joined, Endless, BySource)

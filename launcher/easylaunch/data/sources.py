@@ -3,21 +3,20 @@
 import contextlib
 import hashlib
 import os
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from easylaunch.caches import file_digest
+from easylaunch.caches import cache_root, file_digest
 from easylaunch.config.files import packaged_root
 from easylaunch.config.units import is_url, shown_path
 from easylaunch.data import readers
-from easylaunch.data.locations import expand, format_of, is_hub_dataset
+from easylaunch.data.locations import expand, format_of, is_data, is_hub_dataset
 from easylaunch.decoding import text_chunks
 from easylaunch.errors import DataError
+from easylaunch.storage import Remote
 
 PYDOC = "pydoc://topics"
 EXAMPLES = "examples://"
@@ -37,10 +36,14 @@ class Source:
     """Whether every cell is text."""
 
 
-def find_sources(path: Any, key: str, cache: Path, *, split: str, **hub: str | None) -> list[Source]:
+def is_built_in(path: str) -> bool:
+    return path == PYDOC or path.startswith(EXAMPLES)
+
+
+def find_sources(path: Any, key: str, cache: Path | None, *, split: str, **hub: str | None) -> list[Source]:
     if not isinstance(path, str | tuple):
         return [_dataset(path, key, split)]
-    found = []
+    found, cache = [], cache or cache_root()
     for one in [path] if isinstance(path, str) else path:
         if one == PYDOC:
             found.append(_pydoc())
@@ -48,7 +51,7 @@ def find_sources(path: Any, key: str, cache: Path, *, split: str, **hub: str | N
             examples = expand(str(packaged_root() / "recipes/examples" / one.removeprefix(EXAMPLES)), key)
             found += [_file(file, EXAMPLES + os.path.basename(file), cache) for file in examples]
         elif is_url(one):
-            found += [_file(_download(url, key, cache), url, cache) for url in _remote_files(one, key)]
+            found += [_file(_download(url, cache), url, cache) for url in remote_files(one, key)]
         elif is_hub_dataset(one):
             found.append(_dataset(_from_hub(one, key, **hub), one, split))
         else:
@@ -82,46 +85,28 @@ def _pydoc() -> Source:
 
 
 @contextlib.contextmanager
-def _reaching(url: str, key: str) -> Iterator[None]:
+def reaching(url: str) -> Iterator[None]:
     try:
         yield
-    except DataError:
-        raise
-    except Exception as error:  # Each file system has errors of its own.
-        raise DataError(f"{key}: {url} cannot be fetched ({type(error).__name__}: {error}). Check the URL.") from error
+    except OSError as error:
+        raise DataError(f"{url} cannot be fetched: {error.strerror}. Check the URL.") from error
 
 
-def _remote_files(url: str, key: str) -> list[str]:
+def remote_files(url: str, key: str) -> Mapping[str, int | None]:
+    """With their sizes, where a listing tells them."""
     if url.lower().startswith(("http://", "https://")):
-        return [url]
-    import fsspec
-
-    with _reaching(url, key):
-        system, path = fsspec.core.url_to_fs(url)
-        if system.isfile(path):
-            return [url]
-        found = filter(format_of, system.find(path)) if system.isdir(path) else system.glob(path)
-        if not (files := sorted(map(system.unstrip_protocol, found))):
-            raise DataError(f"{key}: no file matches {url}. Check the URL.")
-        return files
+        return {url: None}
+    if (about := (remote := Remote(url)).about()) and about["type"] == "file":
+        return {url: about["size"]}
+    inside = {file: size for file, size in remote.files().items() if is_data(file[len(url) :].strip("/"))}
+    if not (files := inside if about else remote.glob()):
+        raise DataError(f"{key}: no file matches {url}. Check the URL.")
+    return files
 
 
-def _download(url: str, key: str, cache: Path) -> str:
-    """A local copy, which is fetched again when the server describes the file differently, or hardly at all."""
-    import fsspec
-
-    with _reaching(url, key):
-        system, path = fsspec.core.url_to_fs(url)
-        about = system.info(path)
-        version = {name: str(value) for name, value in sorted(about.items()) if name not in ("url", "name")}
-        versioned = any(word in name.lower() for name in version for word in ("etag", "modified", "mtime", "hash"))
-        target = cache / "downloads" / hashlib.sha256(repr((url, version)).encode()).hexdigest()
-        if not (versioned and target.exists()):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-                system.get_file(path, os.path.join(scratch, "file"))
-                shutil.move(os.path.join(scratch, "file"), target)
-    return str(target)
+def _download(url: str, cache: Path) -> str:
+    with reaching(url):
+        return str(Remote(url).download(cache))
 
 
 def _from_hub(name: str, key: str, subset: str | None = None, revision: str | None = None) -> Any:
@@ -130,8 +115,12 @@ def _from_hub(name: str, key: str, subset: str | None = None, revision: str | No
     try:
         return datasets.load_dataset(name, subset, revision=revision)
     except Exception as error:
-        reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"
-        raise DataError(f"{key}: {name} is no file here, and no hub data set that loads ({reason})") from error
+        raise hub_failure(name, key, error) from error
+
+
+def hub_failure(name: str, key: str, error: Exception) -> DataError:
+    reason = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+    return DataError(f"{key}: {name} is no file here, and no hub data set that loads ({reason})")
 
 
 def _dataset(dataset: Any, name: str, split: str) -> Source:

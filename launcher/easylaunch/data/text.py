@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from easylaunch.context import Context
-from easylaunch.data.cache import UNTRAINED, Corpus, cached_corpus
-from easylaunch.data.documents import Piece, documents
+from easylaunch.data.cache import UNTRAINED, Corpus, cached_corpus, in_memory
+from easylaunch.data.documents import Ids, Piece, documents
 from easylaunch.data.files import cache_of, check_paths, evaluation_sources, sources_of
 from easylaunch.data.rows import Data, TokenRows, held_out
 from easylaunch.data.settings import Text
 from easylaunch.data.sources import Source
+from easylaunch.data.streaming import streamed_data
+from easylaunch.data.streams import Documents
 from easylaunch.errors import ConfigError, DataError
 from easylaunch.reporting.log import Log
 
@@ -43,9 +45,15 @@ class Part(NamedTuple):
 
 
 def _whole(settings: Text, context: Context, sources: list[Source], key: str) -> Part:
+    columns = list(settings.column_names)
+    items = (item for source in sources for item in documents(source, columns))
+    return _checked(
+        cached_corpus(sources, items, columns, context.tokenizer, cache_of(settings), key, context.log), context
+    )
+
+
+def _checked(corpus: Corpus, context: Context) -> Part:
     tokenizer, vocab_size = context.tokenizer, context.vocab_size
-    items = (item for source in sources for item in documents(source, settings.column_names))
-    corpus = cached_corpus(sources, items, list(settings.column_names), tokenizer, cache_of(settings), key, context.log)
     # Some pretrained models have no rows for a few ids that their tokenizers have.
     if corpus.tokenized and vocab_size < tokenizer.size and not getattr(context.config.model, "pretrained", None):
         raise ConfigError(
@@ -83,7 +91,19 @@ def parts(settings: Text, context: Context) -> dict[str, Part]:
     return found
 
 
+def _buffered(settings: Text, context: Context, buffer: Documents) -> TokenRows | None:
+    items: list[Piece | Ids] = []
+    for shard, record in buffer:
+        items += [record] if isinstance(record, Piece) else documents(shard.holding([record]), settings.column_names)
+    if not items:
+        return None
+    return _checked(in_memory(items, context.tokenizer), context).rows(settings.seq_len, settings.packing)
+
+
 def text_data(settings: Text, context: Context) -> Data:
+    if settings.streaming:
+        columns = settings.column_names or ("input_ids", "text")
+        return streamed_data(settings, context, columns, lambda buffer: _buffered(settings, context, buffer))
     found = parts(settings, context)
     rows = {name: part.rows(settings.seq_len, settings.packing) for name, part in found.items()}
     notes = {f"{name} tokens": part.end - part.begin for name, part in found.items()}
@@ -93,6 +113,10 @@ def text_data(settings: Text, context: Context) -> Data:
 def training_texts(settings: Text, log: Log) -> Iterator[str]:
     """The text of data.path, in pieces. Missing files show at once, and not when the first piece is asked for."""
     check_paths(settings, training=True)
+    if settings.streaming:
+        raise ConfigError(
+            "A tokenizer is trained on all of data.path. Give a few of the files, without data.streaming."
+        )
     sources = sources_of(settings, "data.path")
 
     def texts() -> Iterator[str]:

@@ -4,6 +4,8 @@ import hashlib
 import json
 import logging
 import os
+import re
+import tempfile
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,10 +13,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from easylaunch.caches import scratch_root
+from easylaunch.config.units import is_url
 from easylaunch.data.settings import BYTES_SIZE
 from easylaunch.errors import DataError
+from easylaunch.storage import Remote
 
 _TEMPLATE = "chat_template.jinja"
+_ITS_FILES = re.compile(r"[^/]+\.(json|txt|model|jinja)|additional_chat_templates/[^/]+\.jinja")
 
 
 class Tokenizer(Protocol):
@@ -135,6 +141,13 @@ def _transformers() -> Any:
 def load_tokenizer(name: str, revision: str | None = None, key: str = "data.tokenizer") -> Tokenizer:
     if name == "bytes":
         return Bytes()
+    if is_url(name):
+        remote, folder = Remote(name.rstrip("/")), Path(tempfile.mkdtemp(dir=scratch_root()))
+        if not (files := list(filter(_ITS_FILES.fullmatch, (url[len(remote.url) + 1 :] for url in remote.files())))):
+            raise DataError(f"{key}: {name} has no tokenizer's files. Give bytes, a hub id or a tokenizer's folder.")
+        for file in files:
+            (remote / file).get(folder / file)
+        return load_tokenizer(str(folder), key=key)
     if os.path.isabs(name) and not os.path.isdir(name):
         raise DataError(f"{key}: there is no folder {name}. Give bytes, a hub id or a tokenizer's folder.")
     if os.path.isabs(name) and os.listdir(name) == [_TEMPLATE]:

@@ -16,6 +16,7 @@ from easylaunch.hub.families import OWN
 from easylaunch.hub.pretrained import Run, stop_ids
 from easylaunch.hub.writing import check_target, replacing, write_json, write_weights
 from easylaunch.models.settings import model_name
+from easylaunch.parallel.membership import is_first_process
 from easylaunch.reporting.log import Log
 from easylaunch.runs.checkpoints import find_checkpoint
 
@@ -38,6 +39,9 @@ def export(
     if is_url(os.fspath(out)):
         raise UsageError(f"{out}: an export goes to a mounted file system, or with --push to the hub. Give a path.")
     saved, target = find_checkpoint(os.fspath(run)), Path(os.path.abspath(os.path.expanduser(out)))
+    if not is_first_process():
+        Log().info("Process 0 of this job writes the export.")
+        return target
     base = model_name(os.fspath(base)) if base else None
     source, shard_bytes = Run(saved, os.fspath(run), base), _bytes(max_shard_size)
     _check(source, target, dtype, adapter, base)
@@ -124,7 +128,7 @@ def _write_adapter(run: Run, merged: Any, names: Any, folder: Path, dtype: str, 
     base, grown = run.base, bool(run.config["model"].get("new_tokens"))
     tensors, config = adapter(stored_tensors(run), merged, run.lora, run.record.get("token_ids", ()), names, grown)
     config |= {"base_model_name_or_path": base.name, "revision": base.revision}
-    if os.path.isabs(base.name) and not os.path.isfile(os.path.join(base.name, "config.json")):
+    if base.folders() and not os.path.isfile(os.path.join(base.name, "config.json")):
         log.warning(f"The base, {base.name}, is no folder that transformers loads. Export it too, and give PEFT that.")
     if grown:
         log.warning(f"Call resize_token_embeddings({run.shape.vocab_size}) on the base before PEFT loads this adapter.")

@@ -1,13 +1,15 @@
-"""The files of one model: a folder, or one commit of a repository on the hub."""
+"""The files of one model: a folder, here or in a bucket, or one commit of a repository on the hub."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
 
+from easylaunch.caches import cache_root
 from easylaunch.config.units import is_url, shown_path
 from easylaunch.decoding import read_text
 from easylaunch.errors import ConfigError
+from easylaunch.storage import Remote
 
 KEY = "model.pretrained"
 
@@ -15,9 +17,10 @@ KEY = "model.pretrained"
 class ModelFiles:
     def __init__(self, name: str, revision: str | None) -> None:
         self.name, self.is_local = name, os.path.isabs(name)
+        self.is_folder = self.is_local or is_url(name)
         self.revision = revision
         """From the first file on, the commit that it came from."""
-        if is_url(name) or (self.is_local and not os.path.isdir(name)):
+        if self.is_folder and not (os.path.isdir(name) if self.is_local else Remote(name).names()):
             raise ConfigError(f"{KEY}: there is no folder {self}. Give a hub id such as owner/name, a folder or a run.")
 
     def __str__(self) -> str:
@@ -27,6 +30,12 @@ class ModelFiles:
         """Downloads it if need be."""
         if self.is_local:
             return path if (path := Path(self.name, file)).is_file() else None
+        if self.is_folder:
+            remote = Remote(self.name) / file
+            try:
+                return remote.download(cache_root()) if remote.about() else None
+            except OSError as error:
+                raise ConfigError(f"{KEY}: {remote.url} cannot be fetched: {error.strerror}.") from None
         import huggingface_hub as hub
         from huggingface_hub import errors
 

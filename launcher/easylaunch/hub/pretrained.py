@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 from easylaunch.caches import cache_root, file_digest
 from easylaunch.config.layers import from_object
 from easylaunch.config.merge import merge
-from easylaunch.config.units import shown_path
+from easylaunch.config.units import is_url, shown_path
 from easylaunch.errors import ConfigError, RunError
 from easylaunch.hub.configs import dropout_rates, read_config, shape_of
 from easylaunch.hub.files import KEY, ModelFiles
 from easylaunch.models.settings import Lora, Transformer, model_name
-from easylaunch.runs.checkpoints import Saved, find_checkpoint
-from easylaunch.runs.folder import CHECKPOINTS, CONFIG, RECORD, TOKENIZER
+from easylaunch.runs.checkpoints import Saved, find_checkpoint, run_folder_of
+from easylaunch.runs.folder import CHECKPOINTS, CONFIG, TOKENIZER, RunFolder
+from easylaunch.storage import Remote
 
 if TYPE_CHECKING:
     from easylaunch.hub.tensors import Tensors
@@ -61,19 +62,27 @@ class Pretrained(Protocol):
         """By the decoder's names, one for each layer."""
 
 
-def _run_folder(name: str) -> str | None:
-    return next((one for one in (name, name.rsplit("@", 1)[0]) if os.path.isfile(os.path.join(one, RECORD))), None)
+def _is_place(name: str) -> bool:
+    return os.path.isabs(name) or is_url(name)
+
+
+def _run_folder(name: str) -> RunFolder | None:
+    return run_folder_of(name) if os.path.isabs(name) or name.startswith(("gs://", "s3://")) else None
+
+
+def _exists(name: str) -> bool:
+    return bool(_run_folder(name) or (Remote(name).names() if is_url(name) else os.path.exists(name)))
 
 
 def open_pretrained(name: str, revision: str | None = None, ignored: Collection[str] = ()) -> Pretrained:
     if folder := _run_folder(name):
-        return Run(find_checkpoint(f"{folder}@{revision}" if revision else name), name)
+        return Run(find_checkpoint(f"{folder.location}@{revision}" if revision else name), name)
     files = ModelFiles(name, revision)
     if (config := files.table("adapter_config.json")) is not None:
         return Adapter(files, config, ignored)
     if (config := files.table("config.json")) is not None:
         return Model(files, config, ignored)
-    if files.is_local:
+    if files.is_folder:
         raise ConfigError(f"{KEY}: {files} has no config.json. Give a folder from save_pretrained or export, or a run.")
     raise ConfigError(
         f"{KEY}: {files} is no folder here, and the hub gives no config.json. Check the name and network."
@@ -82,9 +91,9 @@ def open_pretrained(name: str, revision: str | None = None, ignored: Collection[
 
 def reopen(name: str, pin: dict[str, Any], ignored: Collection[str] = ()) -> Pretrained:
     """The base that a run recorded as `pin`, from where it is now."""
-    name = pin["name"] if os.path.isabs(name) and not os.path.exists(name) and not _run_folder(name) else name
-    step = pin["revision"] if _run_folder(name) and os.path.isabs(pin["name"]) else None
-    if step and not os.path.isdir(os.path.join(_run_folder(name) or "", CHECKPOINTS, step)):
+    name = pin["name"] if _is_place(name) and not _exists(name) else name
+    step = pin["revision"] if (run := _run_folder(name)) and _is_place(pin["name"]) else None
+    if run and step and not run.has(f"{CHECKPOINTS}/{step}"):
         raise RunError(f"{KEY}: the run started from step {step} of {shown_path(name)}, which is gone. Restore it.")
     base = open_pretrained(name, pin["revision"] if name == pin["name"] else step, ignored)
     if base.digest != pin["digest"]:
@@ -129,14 +138,14 @@ class Model:
 
     @property
     def revision(self) -> str | None:
-        return None if self.files.is_local else self.files.revision
+        return None if self.files.is_folder else self.files.revision
 
     @cached_property
     def digest(self) -> str:
         return _hash(*(file_digest(str(path), cache_root()) for path in self.paths))
 
     def folders(self) -> list[str]:
-        return [os.path.realpath(self.name)] * self.files.is_local
+        return [os.path.realpath(self.name) if self.files.is_local else self.name] * self.files.is_folder
 
     def generation(self) -> dict[str, Any]:
         ids = {key: value for key, value in self.config.items() if key.endswith("_token_id") and value is not None}
@@ -222,7 +231,7 @@ class Run:
         self.config, self.record = saved.folder.saved_config(), saved.folder.record() or {}
         self.lora = merge(Lora, [from_object(self.config.get("lora", {}))]).config
         self.digest, self.dropout = _hash(self.record.get("id"), saved.step), dict[str, Any]()
-        self.tokenizer = str(saved.folder.path / TOKENIZER) if saved.folder.has(TOKENIZER) else "bytes"
+        self.tokenizer = f"{saved.folder.location}/{TOKENIZER}" if saved.folder.has(TOKENIZER) else "bytes"
         self.is_transformer = self.config["model"]["type"] == "transformer"
         self._base = base
 
@@ -244,7 +253,7 @@ class Run:
     @cached_property
     def base(self) -> Pretrained:
         pin, folder = self.record["base"], self.saved.folder
-        if self._base and os.path.isabs(self._base) and not os.path.exists(_run_folder(self._base) or self._base):
+        if self._base and _is_place(self._base) and not _exists(self._base):
             raise ConfigError(f"--base: there is no folder {shown_path(self._base)}. Check the path.")
         try:
             return reopen(self._base or pin["name"], pin, self.config["model"].get("ignore_options", ()))
@@ -254,7 +263,7 @@ class Run:
 
     def folders(self) -> list[str]:
         needs_base = self.saved.facts().get("without_base")
-        return [os.path.realpath(self.saved.folder.path), *(self.base.folders() if needs_base else ())]
+        return [self.saved.folder.real_location, *(self.base.folders() if needs_base else ())]
 
     def generation(self) -> dict[str, Any]:
         """The base's settings, and a stop at the token that ends a turn in the template that was trained."""

@@ -35,17 +35,18 @@ def load_runs(locations: Sequence[str], warn: Callable[[str], None]) -> list[Run
     found, faults = {}, []
     for location in locations:
         try:
-            found[RunFolder(location).path] = RunFolder.of_run(location)
+            found[RunFolder(location).location] = RunFolder.of_run(location)
         except RunError as error:
             faults.append(error)
     if not (folders := list(found.values())):
         raise faults[0]
     for fault in faults:
         warn(str(fault))
-    shared = os.path.commonpath([folder.path.parent for folder in folders])
+    places = {folder: "/" + folder.location.lstrip("/") for folder in folders}
+    shared = os.path.commonpath(list(map(os.path.dirname, places.values())))
     return [
         RunView(
-            os.path.relpath(folder.path, shared),
+            os.path.relpath(places[folder], shared),
             folder.record() or {},
             dict(_flat(folder.saved_config())),
             read_metrics(folder),

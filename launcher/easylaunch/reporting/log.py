@@ -31,6 +31,10 @@ class Log:
     def __init__(self, progress: str = "auto", debug: bool = False) -> None:
         self.mode = ("bar" if sys.stderr.isatty() else "plain") if progress == "auto" else progress
         self._debug = debug
+        self.is_quiet = False
+        """Whether only errors go to standard error, as in every process of a job but the first."""
+        self.advances = 0
+        """Counts the progress of tasks, which shows that a long one has not hung."""
         self._file: IO[str] | None = None
         self._unwritten: list[str] = []
         self._libraries = _Forward(self)
@@ -62,12 +66,16 @@ class Log:
     def warning(self, message: str) -> None:
         self._logger.warning(message)
 
+    def error(self, message: str) -> None:
+        self._logger.error(message)
+
     def record(self, message: str, level: str = "INFO") -> None:
         """To train.log alone."""
         self._logger.bind(file_only=True).log(level, message)
 
     def also_to(self, path: Path) -> None:
         """Appends to `path` what has been logged so far, and all that follows."""
+        path.parent.mkdir(exist_ok=True)
         self._file = path.open("a", encoding="utf-8", errors="backslashreplace")
         self._store("")
 
@@ -81,6 +89,8 @@ class Log:
 
     def _show(self, message: Any) -> None:
         level, text = message.record["level"].name.lower(), message.record["message"]
+        if self.is_quiet and level != "error" and not self._debug:
+            return
         if self.mode == "json":
             self.write(json.dumps({"time": message.record["time"].isoformat(), "level": level, "message": text}))
         else:
@@ -118,7 +128,7 @@ class Log:
     @contextlib.contextmanager
     def bar(self, name: str, total: float) -> Iterator[Callable[[float, str], None]]:
         """Gives a function that takes the amount done and a note. Only the mode `bar` shows anything."""
-        if self.mode != "bar":
+        if self.mode != "bar" or self.is_quiet:
             yield lambda done, note: None
             return
         task = self.bars.add_task(name, total=total, note="")
@@ -137,7 +147,7 @@ class Log:
 
         def advance(amount: float) -> None:
             nonlocal done, said
-            done += amount
+            done, self.advances = done + amount, self.advances + 1
             share = f"{min(done / max(total, 1), 1):.0%}"
             show(done, share)
             if self.mode in ("plain", "json") and time.monotonic() - said > _QUIET_SECONDS:

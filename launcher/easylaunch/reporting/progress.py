@@ -38,7 +38,7 @@ class Progress:
         step = line["step"]
         if seconds := line.get("perf/step_s"):
             self._step_seconds = 0.7 * (self._step_seconds or seconds) + 0.3 * seconds
-        if self.log.mode == "json":
+        if self.log.mode == "json" and not self.log.is_quiet:
             self.log.write(json.dumps(strict({**line, "total_steps": self.total})))
         start = f"step {step:>{len(str(self.total))}}/{self.total}"
         if shown := {key: show(line[key]) for key, show in _SHOWN.items() if key in line}:
@@ -49,7 +49,7 @@ class Progress:
 
     def _say(self, text: str, modes: tuple[str, ...]) -> None:
         self.log.record(text)
-        if self.log.mode in modes:
+        if self.log.mode in modes and not self.log.is_quiet:
             self.log.write(text)
 
     def close(self, status: str) -> None:

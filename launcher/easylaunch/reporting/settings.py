@@ -40,6 +40,8 @@ class Logging(Settings):
     """Log the gradient norm of each layer's each weight."""
     profile_steps: tuple[Count, ...] = ()
     """The first and the last step of a JAX profiler trace, which goes to tensorboard/."""
+    all_hosts: bool = False
+    """Every process also writes its own speed, memory and times, to processes/N.jsonl and to TensorBoard."""
     wandb: Wandb | None = None
 
     def problems(self) -> Iterator[str]:

@@ -14,9 +14,12 @@ class Sinks:
         self.log = log
         self.latest: Line = {}
         self._sinks: dict[str, Any] = {}
+        self._keys: dict[str, tuple[str, ...]] = {}
         self._warned: set[str] = set()
 
-    def add(self, name: str, make: Callable[[], Any]) -> None:
+    def add(self, name: str, make: Callable[[], Any], keys: tuple[str, ...] = ("",)) -> None:
+        """The sink gets only the metrics that start with one of `keys`."""
+        self._keys[name] = keys
         try:
             self._sinks[name] = make()
         except Exception as error:
@@ -27,7 +30,9 @@ class Sinks:
 
     def write(self, line: Line) -> None:
         self.latest |= line
-        self._call("write", line)
+        for name, keys in self._keys.items():
+            if own := {key: value for key, value in line.items() if key != "step" and key.startswith(keys)}:
+                self._call("write", {"step": line["step"], **own}, only=name)
 
     def flush(self) -> None:
         self._call("flush")
@@ -36,11 +41,11 @@ class Sinks:
         self._call("close", status)
         self._sinks.clear()
 
-    def _call(self, method: str, *arguments: Any) -> None:
+    def _call(self, method: str, *arguments: Any, only: str | None = None) -> None:
         # A sink that has failed is still offered what follows, because a disk or a network may recover.
         for name, sink in self._sinks.items():
             try:
-                if hasattr(sink, method):
+                if hasattr(sink, method) and only in (None, name):
                     getattr(sink, method)(*arguments)
             except Exception as error:
                 self._warn(name, error)

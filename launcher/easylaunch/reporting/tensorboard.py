@@ -27,7 +27,7 @@ _FLUSH_SECONDS = 2
 class TensorBoard:
     def __init__(self, folder: Path, step: int, config: str | None) -> None:
         """Goes on after `step`. `config` is shown as text."""
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         for file in folder.glob("events.out.tfevents.*"):
             _truncate(file, step)
         self._records = RecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}.easylaunch"))

@@ -1,21 +1,30 @@
 """Which checkpoints a run has, which of them stay, and which one RUN@... means."""
 
+import itertools
 import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from easylaunch.errors import RunError
-from easylaunch.runs.folder import CHECKPOINTS, RunFolder
+from easylaunch.runs.bucket import WHOLE
+from easylaunch.runs.folder import CHECKPOINTS, RECORD, RunFolder
 from easylaunch.runs.metrics import Line, read_metrics
 from easylaunch.training.settings import Checkpoint
+
+_UNFINISHED = ".orbax-checkpoint-tmp"
+
+
+class Damaged(RunError):
+    def __init__(self, saved: "Saved", reason: str) -> None:
+        super().__init__(f"{saved} is damaged ({reason}). Restore it, or use an earlier one.")
+        self.saved, self.reason = saved, reason
 
 
 @dataclass(frozen=True)
 class Saved:
-    """One checkpoint. It is written under another name, so a folder named by a number is whole."""
+    """One checkpoint. On a disk it is written under another name; in a bucket it counts once it has its mark."""
 
     folder: RunFolder
     step: int
@@ -30,8 +39,19 @@ class Saved:
         return f"{CHECKPOINTS}/{self.step}"
 
     @property
-    def path(self) -> Path:
-        return self.folder.path / self.name
+    def unfinished_name(self) -> str:
+        return self.name if self.folder.is_remote else self.name + _UNFINISHED
+
+    def commit(self, facts: dict[str, Any]) -> None:
+        self.folder.write(f"{self.unfinished_name}/facts/metadata", json.dumps(facts).encode())
+        self.folder.write(f"{self.unfinished_name}/{WHOLE}", b"This checkpoint is whole.\n")
+        if not self.folder.is_remote:
+            self.folder.move(self.unfinished_name, self.name)
+
+    def set_aside(self) -> str:
+        names = (f"{self.name}.damaged" + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
+        self.folder.move(self.name, name := next(name for name in names if not self.folder.has(name)))
+        return name
 
     def has(self, item: str) -> bool:
         return self.folder.has(f"{self.name}/{item}")
@@ -40,7 +60,7 @@ class Saved:
         """All of the state that is not arrays, and the shapes of what is."""
         try:
             return dict(json.loads(self.folder.read(f"{self.name}/facts/metadata")))
-        except (RunError, ValueError) as error:
+        except (RunError, ValueError, TypeError) as error:
             raise self.damaged(error) from None
 
     def pin_for(self, model: Any) -> dict[str, Any] | None:
@@ -48,17 +68,16 @@ class Saved:
         pin = (self.folder.record() or {}).get("base", {})
         return pin if self.facts().get("without_base") and pin["name"] == getattr(model, "pretrained", None) else None
 
-    def damaged(self, error: Exception) -> RunError:
-        reason = next(iter(str(error).splitlines()), type(error).__name__)[:200]
-        return RunError(f"{self} is damaged ({reason}). Restore it, or remove it to fall back on an earlier one.")
+    def damaged(self, error: BaseException) -> Damaged:
+        return Damaged(self, next(iter(str(error).splitlines()), type(error).__name__).split(" [")[0][:200])
 
 
-def saved_steps(folder: RunFolder) -> list[int]:
+def _numbered(folder: RunFolder) -> list[int]:
     return sorted(int(name) for name in folder.names(CHECKPOINTS) if name.isascii() and name.isdigit())
 
 
-def newest(folder: RunFolder) -> Saved | None:
-    return Saved(folder, steps[-1]) if (steps := saved_steps(folder)) else None
+def saved_steps(folder: RunFolder) -> list[int]:
+    return [step for step in _numbered(folder) if not folder.is_remote or Saved(folder, step).has(WHOLE)]
 
 
 def eval_losses(lines: list[Line]) -> dict[int, float]:
@@ -80,14 +99,20 @@ def prune(folder: RunFolder, settings: Checkpoint, losses: dict[int, float]) -> 
 
 
 def remove_unfinished(folder: RunFolder) -> None:
-    for name in folder.names(CHECKPOINTS):
-        if ".orbax-checkpoint-tmp" in name:
-            folder.remove(f"{CHECKPOINTS}/{name}")
+    unmarked = set(_numbered(folder)) - set(saved_steps(folder))
+    for name in [*(name for name in folder.names(CHECKPOINTS) if _UNFINISHED in name), *unmarked]:
+        folder.remove(f"{CHECKPOINTS}/{name}")
+
+
+def run_folder_of(reference: str) -> RunFolder | None:
+    """The run that RUN or RUN@... names, if it names one."""
+    places = dict.fromkeys((reference, reference.rsplit("@", 1)[0]))
+    return next((folder for folder in map(RunFolder, places) if folder.has(RECORD)), None)
 
 
 def find_checkpoint(reference: str) -> Saved:
-    """From RUN, RUN@STEP or RUN@best. A folder that exists is never read as a step."""
-    whole = "@" not in os.path.basename(reference) or os.path.exists(os.path.expanduser(reference))
+    """From RUN, RUN@STEP or RUN@best. A run's own name is never read as a step."""
+    whole = "@" not in os.path.basename(reference) or RunFolder(reference).has(RECORD)
     location, which = (reference, None) if whole else reference.rsplit("@", 1)
     folder = RunFolder.of_run(location)
     if not (steps := saved_steps(folder)):

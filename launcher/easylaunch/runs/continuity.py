@@ -25,7 +25,7 @@ def previous_record(folder: RunFolder, overwrite: bool) -> dict[str, Any] | None
 
 def allowed_changes(folder: RunFolder, config: Any, resuming: bool) -> list[Change]:
     saved = folder.saved_config()
-    found = [change for change in changes(saved, config) if change.key != "run_dir"]
+    found = [change for change in changes(saved, config) if change.key.split(".")[0] not in ("run_dir", "distributed")]
     gone = {name: hook for name, hook in saved.get("hooks", {}).items() if name not in config.hooks}
     found += [Change(f"hooks.{name}.type", hook.get("type"), "none", Role.EXECUTION) for name, hook in gone.items()]
     defining = [change for change in found if change.role in (Role.FIXED, Role.TUNABLE)]

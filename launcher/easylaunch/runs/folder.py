@@ -1,94 +1,75 @@
 """The run folder: its files, its lock and its format version."""
 
 import contextlib
+import functools
+import io
 import json
 import os
+import threading
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from easylaunch.config.units import is_url, shown_path
-from easylaunch.decoding import read_text
-from easylaunch.errors import RunError
-from easylaunch.runs.lock import locked
+from easylaunch.decoding import text_chunks
+from easylaunch.errors import Error, RunError
+from easylaunch.runs.bucket import Bucket
+from easylaunch.runs.disk import Disk
 
 FORMAT_VERSION = 1
 RECORD, CONFIG, METRICS, LOG = "run.json", "config.toml", "metrics.jsonl", "train.log"
 CHECKPOINTS, TENSORBOARD, SOURCES, TOKENIZER = "checkpoints", "tensorboard", "sources", "tokenizer"
-PREPARED = "prepared"
-OUTPUTS = (CHECKPOINTS, METRICS, TENSORBOARD, LOG, PREPARED)
+PREPARED, PROCESSES = "prepared", "processes"
+OUTPUTS = (CHECKPOINTS, METRICS, TENSORBOARD, LOG, PREPARED, PROCESSES)
 INPUTS = (CONFIG, SOURCES, TOKENIZER)
-REMOVED = ".removed"
+
+_UPLOAD_SECONDS = 60
+# One for each location, so that a process has one copy of its files.
+_bucket = functools.cache(Bucket)
 
 
 class RunFolder:
-    """Whole files go through `read`, `write`, `names` and `remove`. Files that grow are opened under `path`."""
+    """Whole files go through `read`, `write`, `names` and `remove`. Files that grow are opened at `local(name)`."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        import fsspec
-
-        if is_url(location := os.fspath(location)):
-            raise RunError(f"{location}: a run folder must be on a mounted file system. Give a path.")
-        self.path = Path(os.path.abspath(os.path.expanduser(location)))
-        self._files = fsspec.filesystem("file", auto_mkdir=True)
+        self.is_remote = is_url(location := os.fspath(location))
+        if self.is_remote and not location.startswith(("gs://", "s3://")):
+            raise RunError(f"{location}: a run folder is a path, or starts with gs:// or s3://. Give one of those.")
+        self.location = location.rstrip("/") if self.is_remote else os.path.abspath(os.path.expanduser(location))
+        self._files = _bucket(self.location) if self.is_remote else Disk(self.location)
+        self.has, self.names, self.write = self._files.has, self._files.names, self._files.write
+        self.remove, self.move, self.local = self._files.remove, self._files.move, self._files.local
+        self.upload, self.take_over = self._files.upload, self._files.take_over
+        self._updating = threading.Lock()
 
     @classmethod
     def of_run(cls, location: str) -> "RunFolder":
         """A folder that must hold a run."""
         folder = cls(location)
-        if "@" in location and not folder.path.exists() and Path(location.rsplit("@", 1)[0], RECORD).exists():
+        if folder.record() is not None and folder.has(CONFIG):
+            return folder
+        if "@" in os.path.basename(location) and cls(location.rsplit("@", 1)[0]).has(RECORD):
             raise RunError(f"{folder} names a checkpoint, not a run. To start from it, train with --train.fork_from.")
-        if folder.record() is None or not folder.has(CONFIG):
-            raise RunError(
-                f"{folder} is not a run: it has no {RECORD} with a {CONFIG}. Give a folder that `train` made."
-            )
-        return folder
+        raise RunError(f"{folder} is not a run: it has no {RECORD} with a {CONFIG}. Give a folder that `train` made.")
 
     def __str__(self) -> str:
-        return shown_path(str(self.path))
+        return shown_path(self.location)
 
-    def has(self, name: str) -> bool:
-        return bool(self._files.exists(str(self.path / name)))
+    @property
+    def path(self) -> Path:
+        """The folder itself, or for a bucket, where its files are copied to and uploaded from."""
+        return self._files.path
 
-    def names(self, name: str) -> list[str]:
-        return sorted(map(os.path.basename, self._files.ls(str(self.path / name)))) if self.has(name) else []
+    @property
+    def real_location(self) -> str:
+        return self.location if self.is_remote else os.path.realpath(self.location)
 
     def read(self, name: str) -> bytes:
         try:
-            return bytes(self._files.cat_file(str(self.path / name)))
+            return self._files.read(name)
         except OSError as error:
             raise RunError(f"{self}/{name} cannot be read: {error.strerror}.") from None
-
-    def write(self, name: str, content: bytes) -> None:
-        """A reader finds the old content or the new, whenever the process or the machine dies."""
-        target = self.path / name
-        partial = str(target.with_name(f".{target.name}.partial"))
-        try:
-            with self._files.open(partial, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            self._files.mv(partial, str(target))
-        finally:
-            Path(partial).unlink(missing_ok=True)
-
-    def remove(self, name: str) -> None:
-        """Renames first, so that nothing half removed can be taken for whole."""
-        target = self.path / name
-        doomed = str(target.with_name(REMOVED))
-        if self._files.exists(doomed):
-            self._files.rm(doomed, recursive=True)
-        if target.is_symlink() and target.is_dir():  # A link to other storage stays, and is emptied.
-            for inner in self.names(name):
-                self.remove(f"{name}/{inner}")
-        elif self.has(name):
-            self._files.mv(str(target), doomed)
-            self._files.rm(doomed, recursive=True)
-
-    def move(self, name: str, new_name: str) -> None:
-        (self.path / new_name).parent.mkdir(exist_ok=True)
-        self._files.mv(str(self.path / name), str(self.path / new_name))
 
     def record(self) -> dict[str, Any] | None:
         if not self.has(RECORD):
@@ -105,39 +86,61 @@ class RunFolder:
         return record
 
     def update(self, **facts: Any) -> None:
-        record = {"format_version": FORMAT_VERSION, **(self.record() or {}), **facts}
-        self.write(RECORD, json.dumps(record, indent=2, default=str).encode() + b"\n")
+        with self._updating:
+            record = {"format_version": FORMAT_VERSION, **(self.record() or {}), **facts}
+            self.write(RECORD, json.dumps(record, indent=2, default=str).encode() + b"\n")
 
     def saved_config(self) -> dict[str, Any]:
         """As plain TOML, so none of the run's code is run."""
         try:
-            return tomllib.loads(read_text(str(self.path / CONFIG)))
-        except (OSError, tomllib.TOMLDecodeError) as error:
+            return tomllib.loads("".join(text_chunks(io.BytesIO(self.read(CONFIG)), f"{self}/{CONFIG}")))
+        except tomllib.TOMLDecodeError as error:
             raise RunError(f"{self}/{CONFIG} cannot be read: {error}. Restore it.") from None
+
+    def config_file(self) -> str:
+        """On this machine, beside the files that it names."""
+        for name in (RECORD, SOURCES):
+            self.local(name)
+        return str(self.local(CONFIG))
 
     def tokenizer_for(self, data: Any, always: bool = False) -> Path | None:
         """The run's copy, if `data` names the tokenizer that it is of: `always`, or unless that is a folder here."""
         name = getattr(data, "tokenizer", "bytes")
         is_same = self.has(TOKENIZER) and self.saved_config().get("data", {}).get("tokenizer") == name
-        return self.path / TOKENIZER if is_same and (always or not os.path.exists(name)) else None
+        if not is_same or (not always and os.path.exists(name)):
+            return None
+        self.local(CONFIG)  # It says which chat template the copy has.
+        return self.local(TOKENIZER)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Makes the folder and locks it. Folders that were made for it and stay empty are removed again."""
-
         def refuse(owner: str) -> None:
             raise RunError(f"{self} is in use by {owner}. Stop that one first, or give another --run-dir.")
 
-        made = [folder for folder in (self.path, *self.path.parents) if not os.path.lexists(folder)]
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(self._files.claimed(refuse))
+            except OSError as error:
+                raise RunError(f"run_dir {self} cannot be written: {error.strerror}. Give another.") from None
+            yield
+
+    @contextlib.contextmanager
+    def uploading(self, warn: Callable[[str], None]) -> Iterator[None]:
+        """Sends logs to a bucket now and then, and at the end."""
+        done = threading.Event()
+
+        def now_and_then() -> None:
+            while not done.wait(_UPLOAD_SECONDS):
+                with contextlib.suppress(Error, OSError):  # The next checkpoint insists.
+                    self.upload()
+
+        if self.is_remote:
+            threading.Thread(target=now_and_then, name="uploads", daemon=True).start()
         try:
-            with contextlib.ExitStack() as stack:
-                try:
-                    self.path.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(locked(self.path / ".lock", refuse))
-                except OSError as error:
-                    raise RunError(f"run_dir {self} cannot be written: {error.strerror}. Give another.") from None
-                yield
+            yield
         finally:
-            for folder in made:
-                with contextlib.suppress(OSError):
-                    folder.rmdir()
+            done.set()
+            try:
+                self.upload()
+            except (Error, OSError) as error:
+                warn(f"The last lines of the logs are not uploaded: {error}")

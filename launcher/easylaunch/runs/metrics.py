@@ -11,9 +11,9 @@ from easylaunch.runs.folder import METRICS, RunFolder
 Line = dict[str, Any]
 
 
-def _lines(folder: RunFolder) -> Iterator[tuple[bytes, Line]]:
+def _lines(folder: RunFolder, name: str = METRICS) -> Iterator[tuple[bytes, Line]]:
     """Each line's text and content. One that a kill cut short is passed over."""
-    for text in folder.read(METRICS).splitlines() if folder.has(METRICS) else []:
+    for text in folder.read(name).splitlines() if folder.has(name) else []:
         try:
             line = json.loads(text)
         except ValueError:
@@ -43,17 +43,24 @@ def strict(value: Any) -> Any:
 class MetricsFile:
     """Appends after `step`. Later lines, from a process that died past its checkpoint, are dropped."""
 
-    def __init__(self, folder: RunFolder, step: int) -> None:
-        folder.write(METRICS, b"".join(text + b"\n" for text, line in _lines(folder) if line["step"] <= step))
-        self._file = open(folder.path / METRICS, "ab", buffering=0)  # noqa: SIM115
+    def __init__(self, folder: RunFolder, step: int, name: str = METRICS) -> None:
+        folder.write(name, b"".join(text + b"\n" for text, line in _lines(folder, name) if line["step"] <= step))
+        self._file = open(folder.local(name), "ab", buffering=0)  # noqa: SIM115
+        self._unwritten = b""
 
     def write(self, line: Line) -> None:
-        text = json.dumps(strict(line)).encode() + b"\n"
-        while text:
-            text = text[self._file.write(text) :]
+        self._unwritten += json.dumps(strict(line)).encode() + b"\n"
+        self._drain()
+
+    def _drain(self) -> None:
+        """What a full disk refuses is kept for the next call."""
+        while self._unwritten:
+            self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
     def flush(self) -> None:
+        self._drain()
         os.fsync(self._file.fileno())
 
     def close(self, status: str) -> None:
-        self._file.close()
+        with self._file:
+            self._drain()

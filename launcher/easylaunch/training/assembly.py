@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 
 from easylaunch.config.fields import Role
 from easylaunch.config.identity import changes
 from easylaunch.context import Context
 from easylaunch.data.batches import Loader
-from easylaunch.data.rows import Data, as_data
+from easylaunch.data.endless import Endless, blank
+from easylaunch.data.rows import Data, Rows, as_data, sampled_digest
 from easylaunch.errors import ConfigError, TrainingError
 from easylaunch.models.lora import attach
 from easylaunch.optim.transforms import Schedule
 from easylaunch.optim.updater import Updater
+from easylaunch.parallel.agreement import check_same
 from easylaunch.parallel.layout import Layout
 from easylaunch.parallel.pieces import batch_devices
 from easylaunch.runs.checkpoints import Saved
@@ -62,10 +63,24 @@ def check_batch(context: Context) -> None:
 
 def create_data(context: Context) -> Data:
     has_vocabulary = hasattr(context.config.model, "vocab_size")
-    data = as_data(context.config.data.create(context), context.vocab_size if has_vocabulary else None)
-    if rows := data.train or data.eval:
-        context.row = {name: array.shape[1:] for name, array in rows.take(np.arange(1)).items()}
+    created = context.once_a_disk(lambda: context.config.data.create(context))
+    data = as_data(created, context.vocab_size if has_vocabulary else None)
+    for rows in data.eval_sources.values() if data.train is None else [data.train]:
+        context.row = (context.row or {}) | {name: array.shape[1:] for name, array in blank(rows).items()}
     return data
+
+
+def check_hosts(context: Context, data: Data, **facts: Any) -> None:
+    """That all processes have the same data, pretrained model and kind of device, and have chosen alike."""
+    if context.hosts.count == 1:
+        return
+    for name, rows in {"training": data.train, **{f"evaluation {k}": v for k, v in data.eval_sources.items()}}.items():
+        facts[f"{name.strip()} rows"] = None if rows is None or isinstance(rows, Endless) else sampled_digest(rows)
+    if base := vars(context).get("pretrained"):
+        facts["model.pretrained"] = base.digest
+    facts |= {"devices": [device.device_kind for device in context.mesh.local_devices], **context.revisions}
+    facts |= {f"choice of {key}": value for key, value in context.choices.items()}
+    check_same(context.hosts, facts, "Give every host the same data, devices and results of `doctor --tune`.")
 
 
 def create_layout(context: Context) -> Layout:
@@ -99,13 +114,13 @@ def create_compiler(context: Context, clock: Clock) -> Compiler:
     return Compiler(context.mesh, getattr(config.model, "precision", "default"), config.train.deterministic, clock)
 
 
-def create_evaluator(context: Context, compiler: Compiler, objective: Any, rows: Any) -> Evaluator:
+def create_evaluator(context: Context, compiler: Compiler, objective: Any, sources: dict[str, Rows]) -> Evaluator:
     train = context.config.train
     return Evaluator(
         compiler,
         objective,
         context.layout,
-        rows,
+        sources,
         batch_size=train.batch_size,
         micro_batches=train.micro_batches(batch_devices(context.mesh)),
         max_batches=context.config.eval.max_batches,
@@ -137,6 +152,7 @@ def assemble(context: Context, data: Data, clock: Clock, saved: Saved | None) ->
     config, train = context.config, context.config.train
     loader = Loader(data.train, train.batch_size, config.seed, None if train.steps else train.epochs)
     done, cursor = (saved.step, saved.facts()["cursor"]) if saved else (0, 0)
+    loader.seek(saved.facts().get("bookmarks", {}) if saved else {})
     context.total_steps = train.steps or done + loader.steps_left(cursor)
     if saved and (context.total_steps < done or loader.limit < cursor):
         length = f"train.steps {train.steps}" if train.steps else f"train.epochs {train.epochs}"
@@ -155,7 +171,7 @@ def assemble(context: Context, data: Data, clock: Clock, saved: Saved | None) ->
     micro_batches = train.micro_batches(batch_devices(context.mesh))
     context.choices["micro_batch_size"] = train.batch_size // batch_devices(context.mesh) // micro_batches
     step = train_step(compiler, objective, updater, micro_batches, config.log.grad_norms)
-    evaluator = None if data.eval is None else create_evaluator(context, compiler, objective, data.eval)
+    evaluator = create_evaluator(context, compiler, objective, data.eval_sources) if data.eval_sources else None
     hooks = {name: hook.create(context) for name, hook in config.hooks.items()}
     for name, hook in hooks.items():
         check_hook(name, hook)

@@ -11,12 +11,13 @@ class Clock:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = collections.defaultdict(float)
+        self.switches = 0
         self._current, self._since = "start", time.perf_counter()
 
     def _switch(self, activity: str) -> None:
         now = time.perf_counter()
         self.seconds[self._current] += now - self._since
-        self._current, self._since = activity, now
+        self._current, self._since, self.switches = activity, now, self.switches + 1
 
     @contextlib.contextmanager
     def timing(self, activity: str) -> Iterator[None]:

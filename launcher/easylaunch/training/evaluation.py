@@ -1,7 +1,7 @@
 """Evaluation: the objective's sums and counts over the held-out rows, divided once at the end."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,8 +9,9 @@ import jax
 from easylaunch.data.batches import evaluation_batches
 from easylaunch.data.rows import Rows
 from easylaunch.objectives.terms import Objective, Terms, means, terms, totals
+from easylaunch.parallel.feed import Feed
 from easylaunch.parallel.layout import Layout, Weights, shardings
-from easylaunch.parallel.pieces import batch_sharding, summed
+from easylaunch.parallel.pieces import summed
 from easylaunch.reporting.log import Log
 from easylaunch.training.compiling import Compiler, Program
 from easylaunch.training.run import RUN_AHEAD
@@ -23,49 +24,60 @@ class Evaluator:
         compiler: Compiler,
         objective: Objective,
         layout: Layout,
-        rows: Rows,
+        sources: dict[str, Rows],
         *,
         batch_size: int,
         micro_batches: int,
         max_batches: int | None,
     ) -> None:
+        """`sources` has a name for each source of a mix, and else the one name ""."""
+
         def piece(weights: Weights, rows: dict[str, Any]) -> tuple[None, Terms]:
             return None, terms(objective, layout.model(weights), rows)
 
         def evaluate(batch: dict[str, Any], weights: Weights) -> Terms:
             return summed(piece, weights, batch, layout.mesh, micro_batches)[1]
 
-        self.rows, self._batch_size, self._max_batches = rows, batch_size, max_batches
-        self._placement = batch_sharding(layout.mesh), shardings(layout.shapes)
-        self._program = Program(compiler, evaluate, in_shardings=self._placement, out_shardings=layout.replicated)
+        self.sources, self._max_batches = sources, max_batches
+        self._feed, self._placement = Feed(layout.mesh, batch_size), shardings(layout.shapes)
+        placements = self._feed.sharding, self._placement
+        self._program = Program(compiler, evaluate, in_shardings=placements, out_shardings=layout.replicated)
+
+    def _batches(self, rows: Rows, most: int | None) -> Iterator[dict[str, Any]]:
+        return map(self._feed, evaluation_batches(rows, self._feed.batch_size, most, self._feed.rows))
 
     def trace(self, weights: Weights) -> None:
-        self._program.trace(
-            jax.device_put(next(evaluation_batches(self.rows, self._batch_size, 1)), self._placement[0]), weights
-        )
+        for rows in self.sources.values():
+            self._program.trace(next(self._batches(rows, 1)), weights)
 
     def __call__(
         self, weights: Weights, log: Log, abandon: Callable[[], Any] = lambda: False
     ) -> dict[str, float] | None:
         """The metrics, or None as soon as `abandon` says so."""
-        weights = jax.device_put(weights, self._placement[1])
-        in_flight: collections.deque[Terms] = collections.deque()
-        total: Any = None
+        weights, found = jax.device_put(weights, self._placement), dict[str, Terms]()
+        in_flight: collections.deque[tuple[str, Terms]] = collections.deque()
 
         def absorb(keep: int) -> None:
-            nonlocal total
             while len(in_flight) > keep:
-                found = jax.tree.map(lambda x: x.item(), jax.device_get(in_flight.popleft()))
-                total = found if total is None else jax.tree.map(lambda a, b: a + b, total, found)
+                name, part = in_flight.popleft()
+                part = jax.tree.map(lambda x: x.item(), jax.device_get(part))
+                found[name] = _added(found[name], part) if name in found else part
 
-        batches = range(0, len(self.rows), self._batch_size)[: self._max_batches]
-        with log.task("Evaluating", len(batches)) as advance:
-            for batch in evaluation_batches(self.rows, self._batch_size, self._max_batches):
-                if abandon():
-                    return None
-                in_flight.append(self._program(jax.device_put(batch, self._placement[0]), weights))
-                absorb(RUN_AHEAD)
-                advance(1)
+        starts = (range(0, len(rows), self._feed.batch_size)[: self._max_batches] for rows in self.sources.values())
+        with log.task("Evaluating", sum(map(len, starts))) as advance:
+            for name, rows in self.sources.items():
+                for batch in self._batches(rows, self._max_batches):
+                    if abandon():
+                        return None
+                    in_flight.append((name, self._program(batch, weights)))
+                    absorb(RUN_AHEAD)
+                    advance(1)
         absorb(0)
+        total = _added(*found.values())
         metrics = means(total) | totals(total)
-        return with_perplexity({"loss": metrics["loss"], **metrics})
+        by_source = {f"loss/{name}": means(part)["loss"] for name, part in found.items() if name}
+        return with_perplexity({"loss": metrics["loss"], **metrics, **by_source})
+
+
+def _added(*parts: Terms) -> Terms:
+    return dict(jax.tree.map(lambda *values: sum(values), *parts))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from easylaunch.data.batches import Loader
-from easylaunch.parallel.pieces import batch_sharding
+from easylaunch.parallel.feed import Feed
 from easylaunch.training.compiling import Program
 from easylaunch.training.run import RUN_AHEAD, Run
 from easylaunch.training.state import State
@@ -23,12 +23,13 @@ class Fetched(NamedTuple):
 def loop(run: Run, loader: Loader, step: Program, optimizer_shapes: Any) -> None:
     context = run.context
     edits_batches = any(hasattr(run.hooks[name], "on_step_start") for name in context.config.hooks)
-    placement = batch_sharding(context.mesh)
+    feed = Feed(context.mesh, loader.batch_size)
 
     def fetch(cursor: int) -> Fetched:
         with run.clock.timing("data"):
-            batch, next_cursor = loader.batch(cursor)
-            return Fetched(cursor, next_cursor, batch, batch if edits_batches else jax.device_put(batch, placement))
+            # Such a hook sees the whole batch on every host, so what it does cannot depend on their number.
+            batch, next_cursor = loader.batch(cursor, None if edits_batches else feed.rows)
+            return Fetched(cursor, next_cursor, batch, batch if edits_batches else feed(batch))
 
     fetched, trusted = None, _leaves(run.state)
     run.emit("on_start")
@@ -37,7 +38,7 @@ def loop(run: Run, loader: Loader, step: Program, optimizer_shapes: Any) -> None
             fetched = fetched if fetched and fetched.cursor == run.state.cursor else fetch(run.state.cursor)
             run.batch, run.metrics, run.rate = fetched.on_host, {}, context.schedule(run.step)
             run.emit("on_step_start")
-            batch = jax.device_put(run.batch, placement) if edits_batches else fetched.on_devices
+            batch = feed(run.batch) if edits_batches else fetched.on_devices
             state = _ready(run, optimizer_shapes, trusted) if context.config.hooks else run.state
             weights, optimizer, outcome = step(batch, *arguments(state, context.seed, run.rate))
             run.state = state.replace(

@@ -12,10 +12,12 @@ import jax
 import numpy as np
 
 from easylaunch.data.batches import evaluation_batches
+from easylaunch.data.mixture import Mixture
 from easylaunch.data.rows import Batch, Rows
 from easylaunch.errors import RunError
+from easylaunch.parallel.feed import Feed
 from easylaunch.parallel.layout import Layout, Weights, shardings
-from easylaunch.parallel.pieces import batch_sharding, mapped
+from easylaunch.parallel.pieces import mapped
 from easylaunch.reporting.log import Log
 from easylaunch.runs.folder import PREPARED, RunFolder
 from easylaunch.training.compiling import Compiler, Program
@@ -50,17 +52,22 @@ class Preparation:
                 micro_batches,
             )
 
-        self._rows, self._batch_size, self._log = batch_sharding(layout.mesh), batch_size, log
-        self._program = Program(compiler, prepare, in_shardings=(self._rows, shardings(layout.shapes)))
+        self._feed, self._batch_size, self._log = Feed(layout.mesh, batch_size), batch_size, log
+        placements = self._feed.sharding, shardings(layout.shapes)
+        self._program = Program(compiler, prepare, in_shardings=placements, out_shardings=layout.replicated)
         self.is_live = getattr(objective, "prepares_each_batch", False)
         self.unsaved: dict[str, Batch] = {}
 
-    def __call__(self, rows: Rows, weights: Callable[[], Weights], folder: RunFolder | None) -> Rows:
+    def live(self, weights: Weights) -> Callable[[Batch], Batch]:
+        """For one batch at a time, as it is needed."""
+        return lambda batch: self._launch({"valid": np.ones(self._batch_size, bool)} | batch, weights)
+
+    def __call__(self, rows: Any, weights: Callable[[], Weights], folder: RunFolder | None) -> Any:
+        if isinstance(rows, Mixture):
+            return rows.of({name: self(source, weights, folder) for name, source in rows.sources.items()})
         if self.is_live:
-            kept = weights()
-            return PreparedRows(
-                rows, lambda _, batch: self._launch(batch | {"valid": np.ones(self._batch_size, bool)}, kept)
-            )
+            prepare = self.live(weights())
+            return PreparedRows(rows, lambda _, batch: prepare(batch))
         name = f"{PREPARED}/{_digest(rows)[:32]}.npz"
         values = _stored(folder, name) if folder else None
         if values is None:
@@ -77,12 +84,12 @@ class Preparation:
                 raise RunError(f"{folder}/{name} cannot be written: {error.strerror}. Make room.") from None
 
     def _launch(self, batch: Batch, weights: Weights) -> Batch:
-        return dict(self._program(jax.device_put(batch, self._rows), weights))
+        return dict(self._program(self._feed(batch), weights))
 
     def _whole(self, rows: Rows, weights: Weights) -> Batch:
         done, in_flight = [], collections.deque[Batch]()
         with self._log.task("Preparing the objective", len(rows)) as advance:
-            for batch in evaluation_batches(rows, self._batch_size, None):
+            for batch in evaluation_batches(rows, self._batch_size, None, self._feed.rows):
                 in_flight.append(self._launch(batch, weights))
                 if len(in_flight) > RUN_AHEAD:
                     done.append(jax.device_get(in_flight.popleft()))

@@ -1,6 +1,8 @@
 """Reads a checkpoint straight into the shards of this mesh, whichever mesh wrote it."""
 
+import errno
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,45 +10,58 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from easylaunch.errors import RunError
+from easylaunch.errors import Error, RunError, StorageError
 from easylaunch.optim.updater import Updater
 from easylaunch.parallel.layout import Layout, Weights
 from easylaunch.reporting.log import Log
-from easylaunch.runs.checkpoints import Saved
+from easylaunch.runs.checkpoints import Damaged, Saved
 from easylaunch.training import hook_state
 from easylaunch.training.saving import by_path
 from easylaunch.training.state import State
 from easylaunch.training.tally import Tally
 
+_NO_DAMAGE = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|Permission denied")
+
 
 def read_item(saved: Saved, item: str, wanted: dict[str, Any]) -> dict[str, Any]:
     """`wanted` holds shapes. Those with no sharding are read as NumPy arrays."""
-    import orbax.checkpoint as ocp
+    from easylaunch.training.arrays import is_key
 
-    def how(shape: Any) -> Any:
-        if shape.sharding is None:
-            return ocp.RestoreArgs(restore_type=np.ndarray)
-        is_key = jax.dtypes.issubdtype(shape.dtype, jax.dtypes.prng_key)
-        return ocp.ArrayRestoreArgs(sharding=shape.sharding, dtype=None if is_key else shape.dtype)
+    def words(like: Any) -> jax.ShapeDtypeStruct:
+        shape = jax.eval_shape(jax.random.key_data, like)
+        return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=like.sharding)
 
-    stored = {name: shape for name, shape in wanted.items() if math.prod(shape.shape)}
+    stored = {name: words(x) if is_key(x) else x for name, x in wanted.items() if math.prod(x.shape)}
     found = {
         name: np.zeros(x.shape, x.dtype) if x.sharding is None else jnp.zeros(x.shape, x.dtype, device=x.sharding)
         for name, x in wanted.items()
         if name not in stored
     }
-    if stored:
-        restore = ocp.args.PyTreeRestore(
-            stored, {name: how(shape) for name, shape in stored.items()}, partial_restore=True
-        )
-        try:
-            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-                found |= checkpointer.restore(saved.path, args=ocp.args.Composite(**{item: restore}))[item]
-        except Exception as error:  # Orbax and TensorStore raise many kinds.
-            if "RESOURCE_EXHAUSTED" in str(error) or isinstance(error, MemoryError):
-                raise
-            raise saved.damaged(error) from error
+    for name, array in _read(saved, item, stored).items() if stored else ():
+        found[name] = jax.random.wrap_key_data(array, dtype=wanted[name].dtype) if is_key(wanted[name]) else array
     return found
+
+
+def _read(saved: Saved, item: str, wanted: dict[str, Any], again: bool = True) -> dict[str, Any]:
+    from easylaunch.training.arrays import read
+
+    try:
+        return read(f"{saved.folder.location}/{saved.name}/{item}", wanted)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds.
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        if "RESOURCE_EXHAUSTED" in f"{error} {cause}":
+            raise
+        if again:  # An outage can look like a missing file. This question waits for its end.
+            saved.has(item)
+            return _read(saved, item, wanted, again=False)
+        if _NO_DAMAGE.search(str(cause)) or getattr(cause, "errno", None) not in (None, errno.ENOENT):
+            reason = saved.damaged(cause).reason
+            raise StorageError(f"{saved} cannot be read ({reason}). Run the command again.") from error
+        raise saved.damaged(cause) from error
 
 
 def restore_optimizer(saved: Saved, updater: Updater, weights: Weights, log: Log, compatible: bool = True) -> Any:
@@ -90,6 +105,8 @@ def separated(weights: Weights, updater: Updater) -> tuple[Weights, Weights]:
 def restore_state(saved: Saved, updater: Updater, loaded: Weights, hook_names: Iterable[str], log: Log) -> State:
     facts = saved.facts()
     if any(map(math.prod, facts["shapes"]["optimizer"].values())) and not saved.has("optimizer"):
+        if not saved.folder.saved_config().get("checkpoint", {}).get("weights_only"):
+            raise Damaged(saved, "it has no optimizer state")
         raise RunError(f"{saved} holds weights only, so it cannot resume. Start from it with train.fork_from.")
     weights, frozen = separated(loaded, updater)
     optimizer, hooks = restore_optimizer(saved, updater, weights, log), restore_hooks(saved, updater.layout, hook_names)

@@ -32,7 +32,7 @@ class Run:
         self.state = state
         """A hook may put another in its place: `run.state = run.state.replace(weights=...)`."""
         self.batch: dict[str, Any] = {}
-        """NumPy arrays of the global batch. `on_step_start` may change them."""
+        """NumPy arrays of the batch. `on_step_start` may change them; unless a hook has that, only this host's rows."""
         self.metrics: dict[str, Any] = {}
         """What this step's line of metrics will hold. Hooks may add numbers."""
         self.rate = 0.0

@@ -1,19 +1,21 @@
-"""Writes checkpoints through Orbax, in the background.
+"""Writes checkpoints in the background. All processes write their shards, and then the first marks the whole.
 
 A checkpoint has the items `weights`, `optimizer` and `hooks`, each a flat table of arrays, and `facts`, which is JSON.
 """
 
+import contextlib
 import dataclasses
-import glob
+import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import jax
 
-from easylaunch.errors import TrainingError
+from easylaunch.data.endless import Bookmarks, merged
+from easylaunch.errors import Error, RunError, TrainingError
+from easylaunch.parallel.hosts import Hosts
+from easylaunch.reporting.log import Log
 from easylaunch.runs.checkpoints import Saved
 from easylaunch.training import hook_state
 from easylaunch.training.state import State
@@ -27,27 +29,17 @@ def by_path(tree: Any) -> dict[str, Any]:
 
 
 class Saver:
-    def __init__(self, folder: Path, base: Collection[str] = ()) -> None:
+    def __init__(self, hosts: Hosts, log: Log, retries: int, base: Collection[str] = ()) -> None:
         """`base` names the weights that are left out, since the pretrained model has them."""
-        self._base = base
-        # Orbax finds the parts of its compact format by a glob. In a folder like `lr[3]` it would find none, silently.
-        self._compact = not glob.has_magic(str(folder))
+        self._hosts, self._log, self._retries, self._base = hosts, log, retries, base
         self._worker = ThreadPoolExecutor(1, "checkpoint")
-        self._pending: tuple[Saved, Future[None]] | None = None
+        self._pending: Future[None] | None = None
 
-    @cached_property
-    def _orbax(self) -> Any:
-        import orbax.checkpoint as ocp
-
-        handlers = ocp.DefaultCheckpointHandlerRegistry()
-        handlers.add("facts", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
-        for item in ("weights", "optimizer", "hooks"):
-            handlers.add(item, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(use_ocdbt=self._compact))
-        return ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
-
-    def save(self, target: Saved, state: State, facts: dict[str, Any], afterwards: Callable[[], None]) -> None:
-        """Returns once the arrays are on the host. `afterwards` runs when the checkpoint is whole."""
-        import orbax.checkpoint as ocp
+    def save(
+        self, target: Saved, state: State, facts: dict[str, Any], bookmarks: Bookmarks, afterwards: Callable[[], None]
+    ) -> None:
+        """Returns once the arrays are on the host. The first process calls `afterwards` when all is in place."""
+        from easylaunch.training.arrays import snapshot
 
         self.wait()
         weights = {name: x for name, x in (state.frozen | state.weights).items() if name not in self._base}
@@ -64,32 +56,59 @@ class Saver:
         }
         # Orbax refuses an empty array, and an empty table.
         items = {item: {name: x for name, x in arrays.items() if x.size} for item, arrays in items.items()}
-        saves = {item: ocp.args.PyTreeSave(arrays) for item, arrays in items.items() if arrays}
+        tables = {item: snapshot(arrays, self._hosts.is_first) for item, arrays in items.items() if arrays}
+        self._pending = self._worker.submit(self._write, target, tables, facts, bookmarks, afterwards)
 
-        def finish() -> None:
-            self._orbax.wait_until_finished()
-            afterwards()
+    def _write(
+        self, target: Saved, tables: dict[str, Any], facts: Any, bookmarks: Bookmarks, afterwards: Callable[[], None]
+    ) -> None:
+        from easylaunch.training.arrays import write
 
+        hosts = self._hosts
+        facts["bookmarks"] = merged(hosts.share("save", bookmarks))
+
+        def write_shards() -> None:
+            target.folder.upload()  # The metrics up to a checkpoint are stored before it is.
+            for item, table in tables.items():
+                write(f"{target.folder.location}/{target.unfinished_name}/{item}", table, hosts.is_first)
+
+        for tries_left in range(self._retries, -1, -1):
+            if not (fault := self._on_all(write_shards) or self._on_first(lambda: target.commit(facts))):
+                break
+            if not tries_left:
+                with contextlib.suppress(Error, OSError):
+                    if hosts.is_first and not target.folder.is_remote:  # That gives a full disk its room back.
+                        target.folder.remove(target.unfinished_name)
+                advice = "Make room, or wait for the storage, then run the command again."
+                raise TrainingError(f"{target} could not be saved ({fault}). {advice}")
+            pause = min(4 ** (self._retries - tries_left), 120)
+            self._log.warning(f"{target} could not be saved ({fault}). Trying again in {pause} s.")
+            time.sleep(pause)
+        tables.clear()
+        if fault := self._on_first(afterwards):
+            self._log.warning(f"{target} is saved, but the folder could not be tidied ({fault}).")
+
+    def _on_all(self, act: Callable[[], None]) -> str | None:
+        """The first fault of any process."""
+        fault = None
         try:
-            self._orbax.save(target.path, args=ocp.args.Composite(facts=ocp.args.JsonSave(facts), **saves))
-        except Exception as error:
-            raise _failure(target, error) from error
-        self._pending = target, self._worker.submit(finish)
+            act()
+        except RunError:
+            raise
+        except Exception as error:  # TensorStore and the clients raise many kinds.
+            fault = str(error).split(" [")[0][:300] or type(error).__name__
+            fault = f"{self._hosts.name}: {fault}" if self._hosts.count > 1 else fault
+        return next(filter(None, self._hosts.share("save", fault)), None)
+
+    def _on_first(self, act: Callable[[], None]) -> str | None:
+        return self._on_all(act if self._hosts.is_first else lambda: None)
 
     def wait(self, block: bool = True) -> None:
         """Raises the error of a save that failed in the background."""
-        if self._pending and (block or self._pending[1].done()):
-            (target, future), self._pending = self._pending, None
-            if error := future.exception():
-                raise _failure(target, error) from error
+        if self._pending and (block or self._pending.done()):
+            pending, self._pending = self._pending, None
+            pending.result()
 
     def close(self) -> None:
         """Lets a save that is under way finish."""
         self._worker.shutdown()
-        if "_orbax" in vars(self):
-            self._orbax.close()
-
-
-def _failure(target: Saved, error: BaseException) -> TrainingError:
-    reason = str(error).split(" [")[0][:300] or type(error).__name__
-    return TrainingError(f"{target} could not be saved ({reason}). Make room, then run the command again.")

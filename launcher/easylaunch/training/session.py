@@ -2,26 +2,29 @@
 
 import contextlib
 import functools
-import tomllib
 from dataclasses import replace
 from typing import Any
 
 import jax
 
 from easylaunch.context import Context
+from easylaunch.data.rows import Data
 from easylaunch.diagnosis.machine import idle_accelerator
+from easylaunch.parallel.feed import Feed
+from easylaunch.parallel.job import Job
 from easylaunch.parallel.layout import Weights
-from easylaunch.parallel.pieces import batch_sharding
+from easylaunch.parallel.voting import Vote
 from easylaunch.reporting import figures
-from easylaunch.reporting.progress import Progress
+from easylaunch.reporting.opening import open_sinks
 from easylaunch.reporting.sinks import Sinks
-from easylaunch.runs.checkpoints import Saved, eval_losses
-from easylaunch.runs.folder import METRICS, TENSORBOARD
-from easylaunch.runs.metrics import MetricsFile, latest, read_metrics
+from easylaunch.runs.checkpoints import Damaged, Saved, eval_losses
+from easylaunch.runs.folder import TENSORBOARD
+from easylaunch.runs.metrics import latest, read_metrics
 from easylaunch.runs.visit import Visit
 from easylaunch.training import assembly
 from easylaunch.training.clock import Clock
 from easylaunch.training.hooks.checkpointing import Checkpointing
+from easylaunch.training.hooks.collecting import Collecting
 from easylaunch.training.hooks.evaluating import Evaluating
 from easylaunch.training.hooks.measuring import Measuring
 from easylaunch.training.hooks.profiling import Profiling
@@ -41,48 +44,72 @@ _EVALUATING = "(evaluating)"
 """The loop's own hooks have brackets, which keeps their names apart from the config's."""
 
 
-def train_in(visit: Visit, context: Context, signals: Signals, clock: Clock) -> tuple[Run, dict[str, Any]]:
+def train_in(visit: Visit, context: Context, job: Job, signals: Signals, clock: Clock) -> tuple[Run, dict[str, Any]]:
     """The run as it ended, and the last value of each metric."""
     with assembly.on_devices(), contextlib.ExitStack() as stack:
-        run, parts = _set_up(visit, context, signals, clock)
-        sinks = _sinks(visit, context, run.step)
+        assembly.check_batch(context)
+        if idle := idle_accelerator(jax.default_backend()):
+            context.log.warning(idle)
+        with signals.raising():
+            data = stack.enter_context(contextlib.closing(assembly.create_data(context)))
+            if not visit.steps or context.config.lora.rank:  # Its download may take hours, and is no hang.
+                context.once_a_disk(lambda: context.pretrained and context.pretrained.digest)
+        stack.enter_context(job.watching(lambda: (clock.switches, context.log.advances)))
+        run, parts = _set_up(visit, context, data, signals, clock)
+        sinks = open_sinks(visit, context, run.step)
         stack.push(lambda error, *_: sinks.close("failed" if error else "finished"))
         checkpointing = _add_hooks(run, parts, visit, sinks, signals, stack)
         try:
             loop(run, parts.loader, parts.step, parts.updater.shapes)
-        except Exception:
-            checkpointing.rescue(run)
+        except Exception as error:
+            # A save needs all the processes, and the others do not know of this error.
+            checkpointing.rescue(run) if context.hosts.count == 1 else job.fail(error)
             raise
     return run, sinks.latest
 
 
-def _set_up(visit: Visit, context: Context, signals: Signals, clock: Clock) -> tuple[Run, assembly.Parts]:
+def _set_up(visit: Visit, context: Context, data: Data, signals: Signals, clock: Clock) -> tuple[Run, assembly.Parts]:
     """Nothing is written to the run folder until all else has worked."""
-    saved = visit.checkpoint()
-    fork = None if saved else visit.fork
-    assembly.check_batch(context)
-    kind = context.mesh.devices.flat[0].device_kind
-    devices = {"count": context.mesh.size, "kind": kind, "mesh": dict(context.mesh.shape)}
-    if saved and visit.previous and visit.previous.get("devices") == devices and not visit.changed("model."):
+    mesh = context.mesh
+    devices = {"count": mesh.size, "kind": mesh.devices.flat[0].device_kind, "mesh": dict(mesh.shape)}
+    if visit.steps and visit.previous and visit.previous.get("devices") == devices and not visit.changed("model."):
         context.earlier_choices = visit.previous["choices"]
-    if idle := idle_accelerator(jax.default_backend()):
-        context.log.warning(idle)
-    with signals.raising():
-        data = assembly.create_data(context)
-    parts = assembly.assemble(context, data, clock, saved)
-    context.log.info(summary(context, parts, str(visit.folder), _row_length(context)))
-    # The state is the run's alone, so that no other reference keeps its memory.
-    run = Run(context, _state(context, parts, saved, fork), {}, visit.folder.path, clock)
+    run, parts = _restored(visit, context, data, clock)
     with signals.raising() if parts.preparation else contextlib.nullcontext():
         parts = _prepared(parts, run, visit)
     _trace(run, parts)
-    _announce(visit, run, saved)
+    _announce(visit, run, visit.checkpoint())
     facts = {"total_steps": context.total_steps, "parameters": context.layout.size, "devices": devices}
-    facts |= {"forked_from": f"{fork.folder.path}@{fork.step}"} if fork else {}
-    visit.begin(context, run.step, **facts, **context.facts)
-    if parts.preparation:
+    if not visit.steps and (fork := visit.fork):
+        facts["forked_from"] = f"{fork.folder.location}@{fork.step}"
+    visit.begin(context, run.step, **facts, processes=context.hosts.count, **context.facts)
+    if parts.preparation and context.hosts.is_first:
         parts.preparation.save(visit.folder)
     return run, parts
+
+
+def _restored(visit: Visit, context: Context, data: Data, clock: Clock) -> tuple[Run, assembly.Parts]:
+    """From the newest checkpoint that all the processes can read."""
+    while True:
+        saved = visit.checkpoint()
+        fork, fault, state = None if saved else visit.fork, None, None
+        try:
+            parts = assembly.assemble(context, data, clock, saved)
+            assembly.check_hosts(context, data, **visit.content, fork=fork and fork.step)
+            if not visit.damaged:
+                context.log.info(summary(context, parts, str(visit.folder), _row_length(context)))
+            state = _state(context, parts, saved, fork)
+        except Damaged as error:
+            if error.saved != saved:
+                raise
+            fault = error.reason
+        if not (fault := next(filter(None, context.hosts.share("restore", fault)), None)):
+            # The state is the run's alone, so that no other reference keeps its memory.
+            assert state is not None
+            return Run(context, state, {}, visit.folder.path, clock), parts
+        assert saved is not None
+        if not visit.pass_over(damaged := Damaged(saved, fault)):
+            raise [*visit.damaged, damaged][0]
 
 
 def _add_hooks(
@@ -94,19 +121,21 @@ def _add_hooks(
     # An evaluation that is still owed finds its step's metrics, as it would have in the unbroken run.
     line = latest([line for line in earlier if line["step"] == run.step])
     run.metrics = {key: value for key, value in line.items() if key != "step" and value is not None}
-    reporting = Reporting(sinks, earlier, run.step)
-    saver = Saver(folder.path, left_to_base(context, visit.checkpoint() or visit.fork))
-    stack.callback(saver.close)
-    checkpointing = Checkpointing(config.checkpoint, folder, saver, reporting, eval_losses(earlier))
+    reporting, stopping = Reporting(sinks, earlier, run.step), Stopping(signals, Vote(context.mesh))
+    base = left_to_base(context, visit.checkpoint() or visit.fork)
+    saver = stack.enter_context(contextlib.closing(Saver(context.hosts, context.log, config.checkpoint.retries, base)))
+    checkpointing = Checkpointing(visit, saver, parts.loader, reporting, eval_losses(earlier), Vote(context.mesh))
     # In this order: users' hooks see the step's metrics, and what they change is evaluated, logged and saved.
-    run.hooks.update({"(settling)": Settling(visit), "(stopping)": Stopping(signals)})
-    run.hooks["(measuring)"] = Measuring(parts.step, len(parts.data.train), _flops_per_token(run, parts))
+    run.hooks.update({"(settling)": Settling(visit), "(stopping)": stopping})
+    if context.hosts.count > 1:
+        run.hooks["(collecting)"] = stack.enter_context(contextlib.closing(Collecting()))
+    run.hooks["(measuring)"] = Measuring(parts.step, parts.loader, _flops_per_token(run, parts))
     run.hooks.update(parts.hooks)
     if steps := config.log.profile_steps:
-        run.hooks["(profiling)"] = Profiling(steps[0], steps[-1], folder.path / TENSORBOARD, context.log)
-        stack.callback(run.hooks["(profiling)"].close)
+        profiling = Profiling(steps[0], steps[-1], folder.path / TENSORBOARD, context.log)
+        run.hooks["(profiling)"] = stack.enter_context(contextlib.closing(profiling))
     if parts.evaluator:
-        run.hooks[_EVALUATING] = Evaluating(parts.evaluator, config.eval.every, signals)
+        run.hooks[_EVALUATING] = Evaluating(parts.evaluator, config.eval.every, stopping)
     run.hooks.update({"(reporting)": reporting, "(checkpointing)": checkpointing})
     return checkpointing
 
@@ -114,18 +143,21 @@ def _add_hooks(
 def _prepared(parts: assembly.Parts, run: Run, visit: Visit) -> assembly.Parts:
     if (prepare := parts.preparation) is None:
         return parts
+    is_live = prepare.is_live or parts.loader.is_streamed
 
     @functools.cache
     def start() -> Weights:
         """Only the weights that train are ever held twice."""
-        if run.step or prepare.is_live:
+        if run.step or is_live:
             return run.state.frozen | load_weights(run.context, visit.fork, run.state.weights)
         return run.state.frozen | run.state.weights
 
-    folder = visit.folder if visit.previous else None
-    if parts.evaluator:
-        parts.evaluator.rows = prepare(parts.evaluator.rows, start, folder)
-    return replace(parts, loader=replace(parts.loader, rows=prepare(parts.loader.rows, start, folder)))
+    folder, loader = visit.folder if visit.previous else None, parts.loader
+    if evaluator := parts.evaluator:
+        evaluator.sources = {name: prepare(rows, start, folder) for name, rows in evaluator.sources.items()}
+    if is_live:
+        return replace(parts, loader=replace(loader, prepare=prepare.live(start())))
+    return replace(parts, loader=replace(loader, rows=prepare(loader.rows, start, folder)))
 
 
 def _row_length(context: Context) -> int | None:
@@ -151,7 +183,8 @@ def _state(context: Context, parts: assembly.Parts, saved: Saved | None, fork: S
 def _trace(run: Run, parts: assembly.Parts) -> None:
     """Finds faults in the model and the objective before the run folder is touched."""
     if not any(hasattr(hook, "on_step_start") for hook in parts.hooks.values()):  # Such a hook may add to the batch.
-        sample = jax.device_put(parts.loader.batch(0)[0], batch_sharding(run.context.mesh))
+        feed = Feed(run.context.mesh, parts.loader.batch_size)
+        sample = feed(parts.loader.batch(run.state.cursor * parts.loader.is_endless, feed.rows)[0])
         parts.step.trace(sample, *arguments(run.state, 0, 0))
         if parts.updater.schedule.ignored:
             run.context.log.warning("The optimizer does not use context.schedule, so the scheduler has no effect.")
@@ -179,28 +212,3 @@ def _flops_per_token(run: Run, parts: assembly.Parts) -> float | None:
         return None
     count, size = getattr(run.model(), "flops_per_token", None), run.context.layout.size
     return (float(count(length)) if count else 6.0 * size) * (2 + parts.updater.size / size) / 3
-
-
-def _sinks(visit: Visit, context: Context, step: int) -> Sinks:
-    settings, folder, sinks = context.config.log, visit.folder, Sinks(context.log)
-
-    def tensorboard() -> Any:
-        from easylaunch.reporting.tensorboard import TensorBoard
-
-        return TensorBoard(folder.path / TENSORBOARD, step, visit.config_text())
-
-    def wandb() -> Any:
-        from easylaunch.reporting.wandb import WeightsAndBiases
-
-        assert settings.wandb is not None
-        return WeightsAndBiases(
-            settings.wandb, (folder.record() or {})["id"], folder.path, tomllib.loads(visit.config_text())
-        )
-
-    sinks.add(METRICS, lambda: MetricsFile(folder, step))
-    if settings.tensorboard:
-        sinks.add("TensorBoard", tensorboard)
-    if settings.wandb:
-        sinks.add("Weights & Biases", wandb)
-    sinks.add("The progress display", lambda: Progress(context.log, step, context.total_steps))
-    return sinks

@@ -78,6 +78,8 @@ class Checkpoint(Settings):
     """Go on training while a checkpoint is written."""
     weights_only: bool = False
     """Remove the optimizer state from every checkpoint but the newest."""
+    retries: Natural = 3
+    """How often a save that fails is made again, after 1 s, 4 s, 16 s and so on, before the run ends."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,10 +8,16 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 CTRL_C = "Ctrl-C"
+REASONS = (None, "train.time_limit", "SIGUSR1", "SIGTERM", CTRL_C)
+"""To stop. Of those of several processes, the last in this order counts."""
 
 
 class Interrupted(BaseException):
     """Not an Exception, so that no handler of errors on the way takes it for one."""
+
+    def __init__(self, by: str) -> None:
+        super().__init__(f"Stopped by {by} before training began.")
+        self.by, self.exit_status = by, 130 if by == CTRL_C else 75
 
 
 class Signals:
@@ -38,7 +44,7 @@ class Signals:
         self.received = CTRL_C if number == signal.SIGINT else self.received or signal.Signals(number).name
         if self._raising:
             self._raising = False
-            raise Interrupted
+            raise Interrupted(self.received)
 
     def reason(self) -> str | None:
         return self.received or ("train.time_limit" if time.monotonic() >= self._deadline else None)
@@ -47,7 +53,7 @@ class Signals:
     def raising(self) -> Iterator[None]:
         """For long work that has nothing to save."""
         if self.received:
-            raise Interrupted
+            raise Interrupted(self.received)
         self._raising = True
         try:
             yield

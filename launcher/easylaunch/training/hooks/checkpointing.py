@@ -4,23 +4,23 @@ import contextlib
 import time
 
 from easylaunch.config.units import seconds
-from easylaunch.errors import TrainingError
+from easylaunch.data.batches import Loader
+from easylaunch.errors import Error, TrainingError
+from easylaunch.parallel.voting import Vote
 from easylaunch.runs import checkpoints
-from easylaunch.runs.folder import RunFolder
+from easylaunch.runs.visit import Visit
 from easylaunch.training import hook_state
 from easylaunch.training.hooks.reporting import Reporting
 from easylaunch.training.run import Run
 from easylaunch.training.saving import Saver
-from easylaunch.training.settings import Checkpoint
 
 
 class Checkpointing:
     def __init__(
-        self, settings: Checkpoint, folder: RunFolder, saver: Saver, reporting: Reporting, losses: dict[int, float]
+        self, visit: Visit, saver: Saver, loader: Loader, reporting: Reporting, losses: dict[int, float], vote: Vote
     ) -> None:
-        self.settings, self.folder, self.reporting, self.losses = settings, folder, reporting, losses
-        self.saver = saver
-        self.steps = checkpoints.saved_steps(folder)
+        self.settings, self.folder, self.steps = visit.resolved.config.checkpoint, visit.folder, list(visit.steps)
+        self.saver, self.loader, self.reporting, self.losses, self.vote = saver, loader, reporting, losses, vote
         self._first_step, self._last_time = max(self.steps, default=0) + 1, time.monotonic()
 
     def on_start(self, run: Run) -> None:
@@ -51,15 +51,18 @@ class Checkpointing:
         settings = self.settings
         return (
             any(every and step % every == 0 for every in (settings.every, settings.keep_every))
-            or (settings.interval is not None and time.monotonic() - self._last_time >= seconds(settings.interval))
+            or (settings.interval is not None and self._is_time(seconds(settings.interval)))
             or (step in self.losses and step in checkpoints.best([*self.steps, step], self.losses, settings.keep_best))
         )
+
+    def _is_time(self, interval: float) -> bool:
+        return bool(self.vote(int(time.monotonic() - self._last_time >= interval)))
 
     def rescue(self, run: Run) -> None:
         """After an error in an evaluation or at the end, when the step itself is whole and need not be lost."""
         if run.at_rest and run.step >= self._first_step and run.step not in self.steps:
             self.reporting.on_end(run)
-            with contextlib.suppress(TrainingError):  # The first error is the one to show.
+            with contextlib.suppress(Error):  # The first error is the one to show.
                 self._save(run)
                 self.saver.wait()
                 run.context.log.info(f"Step {run.step} is saved.")
@@ -80,8 +83,9 @@ class Checkpointing:
             self.reporting.write(run)
             self.reporting.sinks.flush()
             facts = {"next_rate": context.schedule(step), "stopped_early": run.stopped_early}
-            self.saver.save(checkpoints.Saved(self.folder, step), state, facts, afterwards)
+            self.saver.save(checkpoints.Saved(self.folder, step), state, facts, self.loader.bookmarks(), afterwards)
             self.saver.wait(block=bool(faults) or not self.settings.asynchronous)
         self._last_time = time.monotonic()
+        self.vote.forget()
         for fault in faults.values():
             raise TrainingError(f"{fault} Step {step} is saved without that hook's state.")

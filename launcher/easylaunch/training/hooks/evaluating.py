@@ -3,23 +3,23 @@
 from collections.abc import Callable
 
 from easylaunch.training.evaluation import Evaluator
+from easylaunch.training.hooks.stopping import Stopping
 from easylaunch.training.run import Run
-from easylaunch.training.signals import Signals
 
 
 class Evaluating:
     """A stop does not wait for an evaluation. The one that it cuts short is made when the run resumes."""
 
-    def __init__(self, evaluator: Evaluator, every: int | None, signals: Signals) -> None:
-        self.evaluator, self.every, self.signals = evaluator, every, signals
+    def __init__(self, evaluator: Evaluator, every: int | None, stopping: Stopping) -> None:
+        self.evaluator, self.every, self.stopping = evaluator, every, stopping
 
     def on_start(self, run: Run) -> None:
         if run.hook_state.get("owed") or run.finished:
-            self._evaluate(run, lambda: self.signals.received)
+            self._evaluate(run, self.stopping.signalled)
 
     def on_step_end(self, run: Run) -> None:
         if run.finished or (self.every and run.step % self.every == 0):
-            self._evaluate(run, self.signals.reason)
+            self._evaluate(run, self.stopping.reason)
 
     def _evaluate(self, run: Run, stop_reason: Callable[[], str | None]) -> None:
         if run.hook_state.get("done") == run.step:

@@ -1,5 +1,6 @@
 """Puts the training metrics, the speed and the memory into a log step's line."""
 
+from easylaunch.data.batches import Loader
 from easylaunch.parallel import hardware
 from easylaunch.training.compiling import Program
 from easylaunch.training.run import Run
@@ -10,8 +11,8 @@ _ACTIVITIES = ("start", "compile", *_TRAINING, "eval", "save")
 
 
 class Measuring:
-    def __init__(self, step: Program, rows: int, flops_per_token: float | None) -> None:
-        self.program, self.rows, self.flops_per_token = step, rows, flops_per_token
+    def __init__(self, step: Program, loader: Loader, flops_per_token: float | None) -> None:
+        self.program, self.loader, self.flops_per_token = step, loader, flops_per_token
         self.peak_flops = hardware.peak_flops() if flops_per_token else None
 
     def on_start(self, run: Run) -> None:
@@ -34,7 +35,7 @@ class Measuring:
         tally = run.state.tally
         rate = run.context.lr if getattr(run.context.schedule, "ignored", False) else run.rate
         train = with_perplexity(tally.take_means(run.step) | tally.totals)
-        train |= {"lr": rate, "epoch": run.state.cursor / self.rows, "skipped": tally.skipped}
+        train |= {"lr": rate, **self.loader.epochs_at(run.state.cursor), "skipped": tally.skipped}
         run.metrics.update({f"train/{name}": value for name, value in train.items()})
         for name, norms in (run.outcome.layer_norms if run.outcome else {}).items():
             members = zip(run.context.layout.members(name), norms.reshape(-1).tolist(), strict=True)

@@ -1,0 +1,71 @@
+"""Builds the rows of a mix from its settings."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from easylaunch.context import Context
+from easylaunch.data.mixture import Mixture
+from easylaunch.data.recognition import first_row, kind_of_row
+from easylaunch.data.rows import BySource, Data, as_data
+from easylaunch.data.settings import SOURCES, Mix
+from easylaunch.errors import ConfigError, UsageError
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Errors name the source."""
+    try:
+        yield
+    except UsageError as error:
+        raise type(error)(f"data.sources.{name}: {error}") from error.__cause__
+
+
+def _wanted(settings: Mix, training: bool) -> dict[str, Any]:
+    members = settings.members() if training or settings.eval_path is None else {}
+    return {name: one for name, one in members.items() if training or getattr(one, "evaluates", True)}
+
+
+def _evaluated(settings: Mix) -> Any:
+    """Settings that read data.eval_path as the first source of its kind would."""
+    members, path = list(settings.members().values()), settings.eval_path
+    first = path if isinstance(path, str) else path[0] if isinstance(path, tuple) and path else None
+    kind = SOURCES.built_in[kind_of_row(first and first_row(first, {}), {}) or "text"]
+    like = next((one for one in members if isinstance(one, kind)), members[0])
+    return settings.member(like, path=None, eval_path=path, eval_fraction=None, streaming=settings.streaming)
+
+
+def check(settings: Mix, training: bool) -> None:
+    if not training and not settings.evaluates:
+        raise ConfigError("There is nothing to evaluate. Set data.eval_path.")
+    for name, source in _wanted(settings, training).items():
+        with naming(name):
+            getattr(source, "check", lambda training: None)(training=training)
+    if settings.eval_path is not None:
+        _evaluated(settings).check(training=False)
+
+
+def identify(settings: Mix, context: Context) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name, source in settings.members().items():
+        with naming(name):
+            own = source.identify(context) if hasattr(source, "identify") else {}
+        found |= {key.replace("data.path", f"data.sources.{name}"): digest for key, digest in own.items()}
+    return found
+
+
+def mixed_data(settings: Mix, context: Context) -> Data:
+    made, notes = {}, dict[str, Any]()
+    weights = {name: getattr(source, "weight", 1.0) for name, source in settings.sources.items()}
+    for name, source in _wanted(settings, context.training).items():
+        with naming(name):
+            made[name] = data = as_data(source.create(context), context.vocab_size)
+        size = (
+            f"{data.notes['files streamed']:,} files" if "cursors" in data.notes else f"{len(data.train or ()):,} rows"
+        )
+        notes[name] = f"{weights[name] / sum(weights.values()):.1%} from {size}"
+    held: Any = BySource({name: data.eval for name, data in made.items() if data.eval is not None})
+    if settings.eval_path is not None:
+        held = _evaluated(settings).create(context.for_evaluation()).eval
+    sources = {name: data.train for name, data in made.items()}
+    return Data(Mixture(sources, weights, context.seed) if context.training else None, held or None, notes)

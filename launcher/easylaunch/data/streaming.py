@@ -1,0 +1,88 @@
+"""Builds the rows of streamed data from its settings."""
+
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from easylaunch.context import Context
+from easylaunch.data import files
+from easylaunch.data.endless import blank
+from easylaunch.data.rows import Data, Joined, Rows
+from easylaunch.data.settings import Files
+from easylaunch.data.shards import Position
+from easylaunch.data.streams import Documents, Reading, Stream
+from easylaunch.errors import ConfigError, DataError
+
+_MOST_CURSORS, _FILES_EACH = 32, 4
+_MOST_EVALUATED = 1 << 26
+"""Tokens. They are kept in memory."""
+
+
+def streamed_data(
+    settings: Files, context: Context, columns: Sequence[str], encode: Callable[[Documents], Rows | None]
+) -> Data:
+    files.check_paths(settings, context.training)
+    fraction, lock = settings.eval_fraction or 0, threading.Lock()
+
+    def rows_of(documents: Documents) -> Rows | None:
+        with lock:  # A tokenizer uses all the cores for one buffer.
+            return encode(documents)
+
+    def is_held(at: Position) -> bool:
+        return math.floor(at.records * fraction + 1e-9) > math.floor((at.records - 1) * fraction + 1e-9)
+
+    train, held, notes = None, None, dict[str, Any]()
+    if context.training or fraction:
+        whole = Reading("data.path", files.shards_of(settings, context, "data.path"), columns, rows_of)
+        held = replace(whole, key="data.eval_fraction", wanted=is_held) if fraction else None
+    if context.training:
+        reading = replace(whole, wanted=lambda at: not is_held(at))
+        cursors = _cursors(settings, context.config.train.batch_size, len(reading.shards))
+        # Most faults show in the first rows, before anything compiles.
+        sample = _first_rows(reading, 1, lambda _: None)
+        train = Stream(reading, blank(sample), cursors, settings.shuffle_buffer, context.seed)
+        notes = {"files streamed": len(reading.shards), "cursors": cursors}
+    if key := files.evaluation_key(settings):
+        held = Reading(key, files.shards_of(settings, context, key, settings.eval_split), columns, rows_of)
+    return Data(train, _evaluated(held, settings, context) if held else None, notes)
+
+
+def _cursors(settings: Files, batch_size: int, shards: int) -> int:
+    """With several files each, the cursors reach the end of an epoch at about the same time."""
+    if (settings.cursors or 1) > max(shards, 1):
+        raise ConfigError(f"data.cursors {settings.cursors} is more than the {shards} files. Lower it.")
+    most = max(min(shards // _FILES_EACH, _MOST_CURSORS), 1)
+    return settings.cursors or max(count for count in range(1, most + 1) if batch_size % count == 0)
+
+
+def _evaluated(reading: Reading, settings: Files, context: Context) -> Rows:
+    batches = context.config.eval.max_batches
+    count = batches * context.config.train.batch_size if batches else math.ceil(_MOST_EVALUATED / settings.seq_len)
+    with context.log.task("Reading the evaluation data", count) as advance:
+        rows = _first_rows(reading, count, advance, 1024)
+    if not batches and len(rows) >= count:
+        context.log.warning(f"{reading.key}: only the first {len(rows):,} rows are evaluated. Set eval.max_batches.")
+    return rows
+
+
+def _first_rows(reading: Reading, count: int, advance: Callable[[float], None], at_once: int = 16) -> Rows:
+    """At least `count`, if there are that many, in the files' order."""
+
+    def documents() -> Iterator[Any]:
+        for shard in reading.shards:
+            yield from ((shard, item) for _, item in reading.records(shard, Position()))
+
+    found, parts, total, barren = documents(), list[Rows](), 0, 0
+    while total < count and barren < 10_000 and (batch := list(itertools.islice(found, at_once))):
+        rows = reading.rows_of(batch)
+        barren = 0 if rows else barren + len(batch)
+        if rows:
+            parts, total = [*parts, rows], total + len(rows)
+            advance(len(rows))
+    if not parts:
+        names = ", ".join(shard.name for shard in reading.shards[:3]) or "an empty list"
+        raise DataError(f"{reading.key}: there is nothing to learn from in {names}. Give data that has some.")
+    return Joined(parts)

@@ -1,0 +1,181 @@
+"""A stream: cursors that each read their share of the files, one buffer at a time.
+
+A cursor reads a buffer of documents, makes rows of them, and gives those out shuffled while it reads the next buffer in
+the background. So all that a checkpoint needs of it is where its current buffer began.
+"""
+
+import collections
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from easylaunch.data.endless import Bookmarks, Endless
+from easylaunch.data.order import shuffled
+from easylaunch.data.rows import Batch, Rows, gathered
+from easylaunch.data.shards import Position, Record, Shard
+from easylaunch.errors import DataError
+
+Documents = list[tuple[Shard, Any]]
+_BYTES_EACH = 1 << 13
+"""A buffer of long documents ends early, at this many bytes for each that it could hold."""
+_BARREN = 10_000
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What is read, and how it becomes rows."""
+
+    key: str
+    shards: Sequence[Shard]
+    columns: Sequence[str]
+    rows_of: Callable[[Documents], Rows | None]
+    wanted: Callable[[Position], bool] = lambda _: True
+
+    def records(self, shard: Shard, at: Position) -> Iterator[Record]:
+        return (record for record in shard.read(self.columns, at) if self.wanted(record[0]))
+
+
+class Mark(NamedTuple):
+    rows: int = 0
+    files: int = 0
+    """That the cursor has finished."""
+    position: Position = Position()
+
+    @property
+    def progress(self) -> float:
+        return self.files + self.position.share
+
+
+class Buffer(NamedTuple):
+    start: Mark
+    end: Mark
+    rows: Rows | None
+    order: np.ndarray
+
+
+def size_of(item: Any) -> int:
+    content = item[1]
+    return sum(len(one) for one in (content.values() if isinstance(content, dict) else [content]) if _is_sized(one))
+
+
+def _is_sized(value: Any) -> bool:
+    return isinstance(value, str | list)
+
+
+class Stream(Endless):
+    is_streamed = True
+
+    def __init__(self, reading: Reading, blank: Batch, cursors: int, buffer: int, seed: int) -> None:
+        self.reading, self.cursors, self.seed, self._blank = reading, cursors, seed, blank
+        self.capacity = math.ceil(buffer / cursors)
+        self.workers, self.closed = ThreadPoolExecutor(4, "stream"), threading.Event()
+        self._cursors = [_Cursor(self, number, Mark()) for number in range(cursors)]
+
+    def take(self, places: np.ndarray) -> Batch:
+        numbers, cursors = np.divmod(places, self.cursors)
+        for cursor in np.unique(cursors):
+            self._cursors[cursor].read_ahead()
+        found = [self._cursors[cursor].find(number) for cursor, number in zip(cursors, numbers.tolist(), strict=True)]
+        return gathered(found) if found else self._blank
+
+    def forget(self, place: int) -> None:
+        for cursor in self._cursors:
+            cursor.forget(place // self.cursors)
+
+    def bookmarks(self) -> Bookmarks:
+        return {str(one.number): [*one.mark[:2], *one.mark.position] for one in self._cursors}
+
+    def seek(self, bookmarks: Bookmarks) -> None:
+        for number, (rows, files, *position) in bookmarks.items():
+            self._cursors[int(number)] = _Cursor(self, int(number), Mark(rows, files, Position(*position)))
+
+    def epochs(self, place: int) -> dict[str, float]:
+        """Estimated from the cursors that this host reads."""
+        known = [cursor.progress(place / self.cursors) for cursor in self._cursors if cursor.is_read]
+        return {"epoch": float(np.mean(known or [0.0])) * self.cursors / len(self.reading.shards)}
+
+    def close(self) -> None:
+        self.closed.set()
+        self.workers.shutdown(wait=False, cancel_futures=True)
+
+
+class _Cursor:
+    """Of an endless sequence of shuffles of the files, it reads every `cursors`-th."""
+
+    def __init__(self, stream: Stream, number: int, mark: Mark) -> None:
+        self.stream, self.number, self.mark = stream, number, mark
+        """`mark` is where the first buffer that is still needed starts."""
+        self._buffers: collections.deque[Buffer] = collections.deque()
+        self._next: Future[Buffer] | None = None
+        self._records: Iterator[Record] | None = None
+
+    @property
+    def is_read(self) -> bool:
+        return self._next is not None
+
+    def read_ahead(self) -> None:
+        if self._next is None:
+            self._next = self.stream.workers.submit(self._read, self._buffers[-1].end if self._buffers else self.mark)
+
+    def find(self, row: int) -> tuple[Any, int]:
+        if row < self.mark.rows:
+            raise DataError(f"{self.stream.reading.key}: a stream cannot go back. Do not lower the state's cursor.")
+        while not self._buffers or self._buffers[-1].end.rows <= row:
+            assert self._next is not None
+            self._buffers.append(self._next.result())
+            self._next = None
+            self.read_ahead()
+        buffer = next(one for one in self._buffers if row < one.end.rows)
+        return buffer.rows, buffer.order[row - buffer.start.rows]
+
+    def forget(self, row: int) -> None:
+        while self._buffers and self._buffers[0].end.rows <= row:
+            self.mark = self._buffers.popleft().end
+
+    def progress(self, row: float) -> float:
+        for start, end, *_ in self._buffers:
+            if row <= end.rows:
+                return float(np.interp(row, [start.rows, end.rows], [start.progress, end.progress]))
+        return self.mark.progress
+
+    def _turn(self, files: int) -> tuple[int, Shard]:
+        """The epoch and the shard that follow so many files."""
+        shards, place = self.stream.reading.shards, files * self.stream.cursors + self.number
+        return place // len(shards), shards[shuffled(np.array([place]), len(shards), self.stream.seed)[0]]
+
+    def _read(self, start: Mark) -> Buffer:
+        """The next buffer that has rows."""
+        stream, at, seen = self.stream, start, 0
+        while not stream.closed.is_set():
+            documents, at = self._documents(at)
+            if rows := documents and stream.reading.rows_of(documents):
+                seed = (stream.seed + (start.rows * stream.cursors + self.number) * 2**32) % 2**64
+                order = shuffled(np.arange(len(rows)), len(rows), seed)
+                return Buffer(start, at._replace(rows=start.rows + len(rows)), rows, order)
+            seen += len(documents)
+            if seen > _BARREN or at.files - start.files > 8 * len(stream.reading.shards):
+                break
+        fault = (
+            f"there is nothing to train on in {seen:,} documents in a row, from {self._turn(start.files)[1].name} on"
+        )
+        raise DataError(f"{stream.reading.key}: {fault}. Look at the data, and at data.seq_len.")
+
+    def _documents(self, at: Mark) -> tuple[Documents, Mark]:
+        """A buffer ends with its epoch, so it never holds a document twice."""
+        stream, (epoch, shard), documents, size = self.stream, self._turn(at.files), Documents(), 0
+        while len(documents) < stream.capacity and size < stream.capacity * _BYTES_EACH and not stream.closed.is_set():
+            self._records = self._records or stream.reading.records(shard, at.position)
+            if record := next(self._records, None):
+                at, size = at._replace(position=record[0]), size + size_of(record[1])
+                documents.append((shard, record[1]))
+                continue
+            at, self._records = Mark(at.rows, at.files + 1), None
+            if (turn := self._turn(at.files))[0] != epoch:
+                break
+            shard = turn[1]
+        return documents, at

@@ -1,0 +1,33 @@
+"""Which rows of a global batch this process supplies, and their way to the devices."""
+
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from easylaunch.parallel.pieces import batch_sharding
+
+
+class Feed:
+    def __init__(self, mesh: Mesh, batch_size: int) -> None:
+        self.sharding, self.batch_size = batch_sharding(mesh), batch_size
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """Those of this process's devices, in rising order."""
+        parts = self.sharding.addressable_devices_indices_map((self.batch_size,)).values()
+        return np.unique(np.concatenate([np.arange(self.batch_size)[index] for index in parts]))
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Each array has this process's rows, or all of them."""
+        if self.sharding.is_fully_addressable:
+            return dict(jax.device_put(batch, self.sharding))
+        return {name: self._placed(array) for name, array in batch.items()}
+
+    def _placed(self, array: Any) -> jax.Array:
+        if isinstance(array, jax.Array) and not array.is_fully_addressable:
+            return jax.device_put(array, self.sharding)
+        own = np.asarray(array)[self.rows] if len(array) == self.batch_size else array
+        return jax.make_array_from_process_local_data(self.sharding, own, (self.batch_size, *array.shape[1:]))

@@ -1,0 +1,106 @@
+"""The processes of one job. They talk through the coordinator's key-value store, never inside a collective."""
+
+import collections
+import contextlib
+import itertools
+import json
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from easylaunch.errors import Error
+
+T = TypeVar("T")
+
+_jobs = itertools.count()
+
+
+class Alert(NamedTuple):
+    """Why a job ends early. The first that any process posts is the one that counts."""
+
+    origin: str
+    message: str
+    exit_status: int = 1
+    is_hang: bool = False
+
+
+class Ended(Error):
+    """Another process has ended the job."""
+
+    def __init__(self, alert: Alert) -> None:
+        super().__init__(alert.message)
+        self.host, self.exit_status = alert.origin, alert.exit_status
+
+
+class Hosts:
+    """With no `state` from JAX, this is one process alone, and nothing waits."""
+
+    def __init__(self, state: Any = None) -> None:
+        self.index: int = state.process_id if state else 0
+        self.count: int = state.num_processes if state else 1
+        self.is_first = self.index == 0
+        self.name = f"process {self.index} on {socket.gethostname()}"
+        self.alert: Alert | None = None
+        self._client: Any = state.client if self.count > 1 else None
+        self._root = f"easylaunch/{next(_jobs)}" if self._client else ""
+        self._rounds: dict[str, int] = collections.defaultdict(int)
+
+    def post(self, key: str, value: Any) -> None:
+        self._client.key_value_set(f"{self._root}/{key}/{self.index}", json.dumps(value), allow_overwrite=True)
+
+    def posted(self, key: str) -> dict[int, Any]:
+        """By process."""
+        pairs = self._client.key_value_dir_get(f"{self._root}/{key}/")
+        return {int(name.rsplit("/", 1)[1]): json.loads(value) for name, value in pairs}
+
+    def share(self, topic: str, value: Any = None) -> list[Any]:
+        """Every process's `value`, which is JSON, however long they take. One thread at a time may use a topic."""
+        if self.count == 1:
+            return [value]
+        number, pause = self._rounds[topic], 0.001
+        self._rounds[topic] += 1
+        self.post(f"{topic}/{number}/values", value)
+        counter = f"{self._root}/{topic}/{number}/count"
+        arrived = self._client.key_value_increment(counter, 1)
+        while int(arrived) < self.count:
+            if self.alert:
+                raise Ended(self.alert)
+            time.sleep(pause := min(pause * 1.5, 0.2))
+            arrived = self._client.key_value_try_get(counter)
+        values = self.posted(f"{topic}/{number}/values")
+        if self.is_first and number:  # All have read that round, since they have come to this one.
+            self._client.key_value_delete(f"{self._root}/{topic}/{number - 1}/")
+        return [values[index] for index in range(self.count)]
+
+    def raise_alert(self, alert: Alert) -> None:
+        if self._client and not self.alert:
+            with contextlib.suppress(RuntimeError):  # Another came first, or the coordinator is gone.
+                self._client.key_value_set(f"{self._root}/alert", json.dumps(alert))
+        self.alert = self.look_for_alert() or alert
+
+    def look_for_alert(self) -> Alert | None:
+        if self._client and not self.alert:
+            with contextlib.suppress(RuntimeError):
+                self.alert = Alert(*json.loads(self._client.key_value_try_get(f"{self._root}/alert")))
+        return self.alert
+
+    def once_a_disk(self, cache: Path, fill: Callable[[], T]) -> T:
+        """Of the processes that share `cache`, one calls `fill` first. The others then find there what it has made."""
+        if self.count == 1:
+            return fill()
+        marks = [cache / f".host-{token}" for token in self.share("disk", secrets.token_hex(8))]
+        with contextlib.suppress(OSError):
+            cache.mkdir(parents=True, exist_ok=True)
+            marks[self.index].touch()
+        try:
+            self.share("disk")
+            goes_first = not any(mark.exists() for mark in marks[: self.index])
+            filled = [fill()] if goes_first else []
+            self.share("disk")
+        finally:
+            with contextlib.suppress(OSError):
+                marks[self.index].unlink()
+        return filled[0] if filled else fill()

@@ -1,0 +1,100 @@
+"""Starts `jax.distributed`, with waits that a signal can end, and an error in place of an abort."""
+
+import contextlib
+import ipaddress
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from easylaunch.config.units import seconds
+from easylaunch.errors import ConfigError, TrainingError
+from easylaunch.parallel.membership import Membership
+from easylaunch.parallel.settings import Distributed
+
+_MARGIN = 30
+"""JAX's own time-outs abort the process, so they come this many seconds after ours."""
+
+
+def joined_state() -> Any:
+    """JAX's record of the job, if this process has joined one."""
+    if "jax" not in sys.modules or not sys.modules["jax"].distributed.is_initialized():
+        return None
+    from jax._src.distributed import global_state  # Its key-value store has no public name; Orbax uses it so too.
+
+    return global_state
+
+
+def join(member: Membership, settings: Distributed, say: Callable[[str], None], stuck: threading.Event) -> None:
+    """`stuck` is set for as long as JAX waits for the others. A process cannot exit normally from there."""
+    import jax
+
+    limit = seconds(settings.start_timeout)
+    deadline, (host, _, port) = time.monotonic() + limit, (member.coordinator or "").rpartition(":")
+    advice = "Check that every process has started and can reach it, or raise distributed.start_timeout."
+    late = TrainingError(f"Not all processes have met at {member.coordinator or 'worker 0'} in {limit:g} s. {advice}")
+    if member.count:
+        say(f"Process {member.index} of {member.count} ({member.source}) meets the others at {member.coordinator}.")
+    while member.index and not _listens(host.strip("[]"), int(port)):
+        if time.monotonic() > deadline:
+            raise late
+        time.sleep(0.2)
+    if member.index == 0:
+        _check_free(host, int(port))
+    joined: Future[None] = Future()
+
+    def initialize() -> None:
+        # JAX's own handler would swallow SIGTERM.
+        theirs = jax.config.jax_enable_preemption_service  # type: ignore[attr-defined]
+        jax.config.update("jax_enable_preemption_service", False)
+        try:
+            jax.distributed.initialize(
+                member.coordinator,
+                member.count,
+                member.index,
+                member.devices or settings.local_device_ids or None,
+                cluster_detection_method="deactivate" if member.count else None,
+                initialization_timeout=int(limit) + _MARGIN,
+                heartbeat_timeout_seconds=int(seconds(settings.heartbeat_timeout)) + _MARGIN,
+                shutdown_timeout_seconds=86400,
+                coordinator_bind_address=member.coordinator if _is_loopback(host) else None,
+            )
+            joined.set_result(None)
+        except Exception as error:
+            joined.set_exception(error)
+        finally:
+            jax.config.update("jax_enable_preemption_service", theirs)
+
+    stuck.set()
+    (thread := threading.Thread(target=initialize, name="joining", daemon=True)).start()
+    thread.join(max(deadline - time.monotonic(), 5))
+    if not joined.done():
+        raise late
+    stuck.clear()
+    if error := joined.exception():
+        early = "A recipe may use JAX only inside `create`." if "before any JAX" in str(error) else "Set distributed.*."
+        raise ConfigError(f"The processes cannot be joined ({str(error).splitlines()[0]}) {early}") from error
+
+
+def _listens(host: str, port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection((host, port), timeout=2) as connection:
+        return bool(connection.getsockname() != connection.getpeername())  # A socket can be given the port it calls.
+    return False
+
+
+def _check_free(host: str, port: int) -> None:
+    """gRPC would share the port with another job, and get some of its processes."""
+    try:
+        socket.create_server((host if host.startswith("127.") else "", port)).close()
+    except OSError as error:
+        fault = f"Process 0 cannot listen on port {port}: {error.strerror.split(' (')[0] if error.strerror else error}"
+        raise ConfigError(f"{fault}. Give distributed.coordinator another port.") from None
+
+
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    return host == "localhost"

@@ -1,0 +1,125 @@
+"""A run folder's files in a bucket, which has no append, no rename and no lock.
+
+Files that grow, or that a library opens by path, have a copy under `path`, and `upload` sends up what has changed.
+"""
+
+import contextlib
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from easylaunch.caches import scratch_root
+from easylaunch.errors import Error, RunError
+from easylaunch.storage import Remote, each
+
+WHOLE = "commit_success.txt"
+"""Orbax's mark of a finished checkpoint. It is the last file to be written, and the first to be removed."""
+_OWNER = ".lock"
+
+
+class Bucket:
+    def __init__(self, location: str) -> None:
+        self._root = Remote(location)
+        self._sent: dict[Path, tuple[int, int]] = {}
+        self._lock = threading.RLock()
+        self._token: bytes | None = None
+
+    @cached_property
+    def path(self) -> Path:
+        path = Path(tempfile.mkdtemp(dir=scratch_root()), os.path.basename(self._root.url))
+        path.mkdir()
+        return path
+
+    def has(self, name: str) -> bool:
+        return (self._root / name).about() is not None
+
+    def names(self, name: str) -> list[str]:
+        return (self._root / name).names()
+
+    def read(self, name: str) -> bytes:
+        return (self._root / name).read()
+
+    def write(self, name: str, content: bytes) -> None:
+        self._check_owner()
+        (self._root / name).write(content)
+
+    def _under(self, name: str) -> list[str]:
+        found = (url.removeprefix(f"{self._root.url}/") for url in (self._root / name).files())
+        return [one for one in found if one == name or one.startswith(f"{name}/")]
+
+    def _marks_apart(self, name: str) -> tuple[list[str], list[str]]:
+        files = self._under(name)
+        return [one for one in files if one.endswith(WHOLE)], [one for one in files if not one.endswith(WHOLE)]
+
+    def remove(self, name: str) -> None:
+        self._check_owner()
+        self._forget(name)
+        for files in self._marks_apart(name):
+            each(lambda one: (self._root / one).remove(), files)
+
+    def move(self, name: str, new_name: str) -> None:
+        self._check_owner()
+        for files in reversed(self._marks_apart(name)):
+            each(lambda one: (self._root / one).copy(self._root / (new_name + one.removeprefix(name))), files)
+        self.remove(name)
+
+    def _forget(self, name: str) -> None:
+        with self._lock:
+            copy = self.path / name
+            shutil.rmtree(copy) if copy.is_dir() else copy.unlink(missing_ok=True)
+
+    def local(self, name: str) -> Path:
+        with self._lock:
+            self._forget(name)
+            each(lambda one: (self._root / one).get(self.path / one), files := self._under(name))
+            self._sent |= {self.path / one: _version(self.path / one) for one in files}
+        return self.path / name
+
+    def upload(self) -> None:
+        def send(file: Path) -> None:
+            version = _version(file)
+            (self._root / str(file.relative_to(self.path))).write(file.read_bytes())
+            self._sent[file] = version
+
+        with self._lock:
+            self._check_owner()
+            files = [file for file in self.path.rglob("*") if file.is_file() and not file.is_symlink()]
+            each(send, [file for file in files if self._sent.get(file) != _version(file)])
+
+    def take_over(self) -> None:
+        """A dead owner cannot be told from a live one, so the newest start wins. The old one ends at its next write."""
+        token = f"process {os.getpid()} on {socket.gethostname()}\n{secrets.token_hex(8)}".encode()
+        (self._root / _OWNER).write(token)
+        self._token = token
+
+    def _check_owner(self) -> None:
+        if self._token is None:
+            return
+        try:
+            owner = self.read(_OWNER)
+        except FileNotFoundError:
+            owner = b"another process"
+        if owner != self._token:
+            name = owner.decode(errors="replace").split("\n")[0]
+            raise RunError(f"{self._root.url} has been taken over by {name}. Start a run only once at a time.")
+
+    @contextlib.contextmanager
+    def claimed(self, refuse: Callable[[str], None]) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(Error, OSError):
+                if self._token:
+                    self.remove(_OWNER)
+            self._token = None
+
+
+def _version(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,175 @@
+"""Files at a URL, through fsspec. A call that fails is tried again, and an outage is never taken for absence."""
+
+import errno
+import hashlib
+import io
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from easylaunch.errors import StorageError, UsageError
+
+T = TypeVar("T")
+
+PAUSES: tuple[float, ...] = (0.5, 2, 8, 20)
+"""Seconds between the tries of one call, on top of the client's own quick ones."""
+_EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
+_BLOCK = 1 << 22
+
+
+class Remote:
+    """One file, or the folder of all the files under a prefix. Its name is never read as a glob, but by `glob`."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    def __truediv__(self, name: str) -> "Remote":
+        return Remote(f"{self.url.rstrip('/')}/{name}")
+
+    def _call(self, act: Callable[[Any, str], T]) -> T:
+        import fsspec
+
+        scheme = self.url.split("://")[0].lower()
+        try:
+            fsspec.get_filesystem_class(scheme)
+        except (ImportError, ValueError) as error:
+            advice = f"Run `pip install 'easylaunch[{_EXTRAS[scheme]}]'`." if scheme in _EXTRAS else f"{error}."
+            raise UsageError(f"{self.url}: there is no client for {scheme}://. {advice}") from None
+        pauses = iter(PAUSES)
+        while True:
+            try:
+                # What others write to a bucket must show at once.
+                options = {"use_listings_cache": False} if scheme in _EXTRAS else {}
+                return act(*fsspec.core.url_to_fs(self.url, **options))
+            except Exception as error:  # Each client has errors of its own.
+                reason = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
+                status = getattr(error, "code", None) or getattr(error, "status", None)
+                # The HTTP client calls a file that it cannot reach missing.
+                if isinstance(error, FileNotFoundError) and not isinstance(error.__cause__, ConnectionError):
+                    raise FileNotFoundError(errno.ENOENT, "There is no such file or bucket", self.url) from None
+                if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in reason:
+                    raise UsageError(f"{self.url}: access is refused ({reason}). Check your credentials.") from error
+                if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
+                if (pause := next(pauses, None)) is None:
+                    raise StorageError(f"{self.url} is out of reach ({reason}). Run the command again.") from error
+            logging.getLogger("storage").warning(f"{self.url} has failed ({reason}). Trying again in {pause:g} s.")
+            time.sleep(pause)
+
+    def about(self) -> dict[str, Any] | None:
+        """fsspec's description, or None if nothing is there."""
+        try:
+            return dict(self._call(lambda system, path: system.info(path)))
+        except FileNotFoundError:
+            return None
+
+    def size(self) -> int | None:
+        return self._call(lambda system, path: system.info(path)).get("size")
+
+    def _listed(self, listing: Callable[[Any, str], dict[str, Any]]) -> dict[str, int]:
+        def sizes(system: Any, path: str) -> dict[str, int]:
+            # A bucket may hold an empty object in the name of a folder.
+            found = {name: one for name, one in listing(system, path).items() if not name.endswith("/")}
+            start = f"{self.url.split('://')[0]}://"
+            return {start + name: one["size"] for name, one in sorted(found.items()) if one["type"] == "file"}
+
+        try:
+            return self._call(sizes)
+        except FileNotFoundError:
+            return {}
+
+    def files(self) -> dict[str, int]:
+        """The size of this file, or of each in this folder at any depth, by URL."""
+        return self._listed(lambda system, path: system.find(path, detail=True))
+
+    def glob(self) -> dict[str, int]:
+        return self._listed(lambda system, path: system.glob(path, detail=True))
+
+    def names(self) -> list[str]:
+        def inside(system: Any, path: str) -> list[str]:
+            found = {name.rstrip("/") for name in system.ls(path, detail=False)} - {path.rstrip("/")}
+            return sorted(map(os.path.basename, found))
+
+        try:
+            return self._call(inside)
+        except FileNotFoundError:
+            return []
+
+    def read(self, start: int | None = None, end: int | None = None) -> bytes:
+        return bytes(self._call(lambda system, path: system.cat_file(path, start=start, end=end)))
+
+    def open(self, size: int) -> io.BufferedReader:
+        return io.BufferedReader(_Ranges(self, size), _BLOCK)
+
+    def write(self, content: bytes) -> None:
+        self._call(lambda system, path: system.pipe_file(path, content))
+
+    def get(self, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self._call(lambda system, path: system.get_file(path, str(target)))
+
+    def copy(self, target: "Remote") -> None:
+        self._call(lambda system, path: system.cp_file(path, system._strip_protocol(target.url)))
+
+    def remove(self) -> None:
+        try:
+            self._call(lambda system, path: system.rm_file(path))
+        except FileNotFoundError:  # An earlier try may have gone through.
+            return
+
+    def download(self, cache: Path) -> Path:
+        """A local copy, which is fetched again when the server describes the file differently, or hardly at all."""
+        about = self._call(lambda system, path: system.info(path))
+        version = {name: str(value) for name, value in sorted(about.items()) if name not in ("url", "name")}
+        versioned = any(word in name.lower() for name in version for word in ("etag", "modified", "mtime", "hash"))
+        target = cache / "downloads" / hashlib.sha256(repr((self.url, version)).encode()).hexdigest()
+        if not (versioned and target.exists()):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+                self.get(Path(scratch, "file"))
+                Path(scratch, "file").replace(target)
+        return target
+
+
+class _Ranges(io.RawIOBase):
+    """Each read is a request of its own, so a broken connection costs one block."""
+
+    def __init__(self, remote: Remote, size: int) -> None:
+        self._remote, self._size, self._at = remote, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        if (count := min(len(buffer), self._size - self._at)) <= 0:
+            return 0
+        block = self._remote.read(self._at, self._at + count)
+        if len(block) != count:
+            raise OSError(errno.EIO, "it has changed, or its server cannot send a part of a file")
+        buffer[:count] = block
+        self._at += count
+        return count
+
+
+def each(call: Callable[[T], Any], items: Iterable[T]) -> list[Any]:
+    """Several requests at once. The first failure calls off those that have not begun."""
+    pool = ThreadPoolExecutor(8, "storage")
+    try:
+        return list(pool.map(call, items))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,38 @@
+"""A network namespace with only a loopback. Gloo, the storage servers and their clients can reach nothing else."""
+
+import fcntl
+import os
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+from typing import Self
+
+_SET_FLAGS, _UP = 0x8914, 0x41
+
+
+class Network:
+    """`enter` goes before a command that is to run inside. The namespace has its own mounts too."""
+
+    def __enter__(self) -> Self:
+        is_root = os.geteuid() == 0
+        command = ["unshare", *([] if is_root else ["--map-root-user"]), "--net", "--mount", sys.executable, __file__]
+        self._keeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        if not self._keeper.stdout or not self._keeper.stdout.readline():
+            raise PermissionError("The kernel allows this user no network namespace.")
+        user = [] if is_root else ["--user", "--preserve-credentials"]
+        self.enter = ["nsenter", f"--target={self._keeper.pid}", *user, "--net"]
+        return self
+
+    def with_mounts(self, folder: Path) -> list[str]:
+        return [*self.enter, "--mount", f"--wd={folder}"]
+
+    def __exit__(self, *_: object) -> None:
+        self._keeper.communicate()
+
+
+if __name__ == "__main__":
+    fcntl.ioctl(socket.socket(), _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    print("up", flush=True)
+    sys.stdin.read()

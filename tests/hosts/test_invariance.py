@@ -1,0 +1,115 @@
+"""The number of processes changes nothing."""
+
+import json
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import easylaunch
+import tiny
+
+pytestmark = pytest.mark.slow
+
+EVERY_KIND = """
+import json, sys
+import numpy as np
+import easylaunch
+from easylaunch.data import streams
+
+sys.path.insert(0, sys.argv[1])
+import tiny
+
+def keep(run):
+    rows = {key: array for key, array in run.batch.items() if isinstance(array, np.ndarray)}
+    np.savez(f"{run.folder}-{run.step}-{run.context.hosts.index}.npz", **rows)
+
+read, cursors = streams._Cursor._read, set()
+streams._Cursor._read = lambda self, start: cursors.add(self.number) or read(self, start)
+for name, sections in json.loads(sys.argv[3]).items():
+    cursors.clear()
+    tiny.train(f"{name}-{sys.argv[2]}", **sections, hooks={"keep": tiny.hook(on_step_end=keep)})
+print("cursors", sorted(cursors))
+"""
+
+
+def write_data():
+    chance = random.Random(0)
+
+    def words(most):
+        return "".join(chance.choices("abcdef ", k=chance.randint(2, most)))
+
+    Path("shards").mkdir()
+    for number in range(16):
+        tiny.jsonl(f"shards/{number}.jsonl", [{"text": words(40)} for _ in range(5)])
+    tiny.jsonl("chats.jsonl", [{"prompt": words(5), "completion": words(6)} for _ in range(60)])
+    tiny.jsonl("pairs.jsonl", [{"prompt": words(5), "chosen": words(6), "rejected": words(6)} for _ in range(30)])
+    tiny.jsonl("five.jsonl", [{"text": "row " + "x" * number} for number in range(5)])
+    tiny.jsonl("one.jsonl", [{"prompt": "a", "completion": "b"}])
+
+
+SOURCES = {"web": {"path": "shards", "streaming": True, "cursors": 2, "weight": 2}, "chat": {"path": "chats.jsonl"}}
+KINDS = {
+    "text": {"data": {"eval_path": "five.jsonl", "packing": False}, "mesh": {"data": -1}},
+    "chat": {"data": {"path": "chats.jsonl", "eval_path": "one.jsonl"}, "mesh": {"tensor": 2}},
+    "preference": {"data": {"path": "pairs.jsonl", "eval_fraction": 0.1}},
+    "mixed": {"data": {"type": "mix", "sources": SOURCES, "eval_fraction": 0.2}},
+    "streamed": {"data": {"path": "shards", "streaming": True, "shuffle_buffer": 12}},
+}
+
+
+def test_one_two_and_four_processes_give_the_same_batches_and_losses(job):
+    write_data()
+    shared = {"train": {"steps": 12}, "optimizer": {"lr": 1e-3}, "model": {"attention": "vanilla", "dropout": 0.1}}
+    kinds = json.dumps({name: shared | sections for name, sections in KINDS.items()})
+    for count, devices in ((1, 2), (2, 2), (4, 1)):
+        done = job(*[["-c", EVERY_KIND, Path(tiny.__file__).parent, count, kinds]] * count, devices=devices).start()
+        assert done.wait(900) == [0] * count, done.said
+    assert [re.search(r"cursors (\[.*)", said)[1] for said in done.said] == ["[0]", "[1]", "[2]", "[3]"]
+    for name, count in ((name, count) for name in KINDS for count in (2, 4)):
+        for key in ("train/loss", "eval/loss", "train/tokens", "eval/tokens", "eval/loss/chat"):
+            assert tiny.curve(f"{name}-{count}", key) == pytest.approx(tiny.curve(f"{name}-1", key), abs=1e-4)
+        assert len(tiny.curve(f"{name}-{count}")) == 12
+        # Two neighbours along `tensor` have the same rows.
+        readers = range(0, count, 2 if (name, count) == ("chat", 4) else 1)
+        for step in range(1, 13):
+            parts = [np.load(f"{name}-{count}-{step}-{index}.npz") for index in readers]
+            for key, whole in np.load(f"{name}-1-{step}-0.npz").items():
+                np.testing.assert_array_equal(np.concatenate([part[key] for part in parts]), whole)
+    assert tiny.curve("text-4", "eval/tokens") == {12: sum(5 + number for number in range(5))}
+
+
+def test_a_run_stopped_on_two_processes_is_finished_on_three_devices_of_one(train, job, devices):
+    write_data()
+    sections = {"data": {"path": "shards", "streaming": True, "shuffle_buffer": 12}, "optimizer": {"lr": 1e-3}}
+    tiny.train("whole", **sections, train={"steps": 100, "batch_size": 12})
+    flags = "--data.path shards --data.streaming --data.shuffle_buffer 12 --optimizer.lr 1e-3 --train.steps 100"
+    first = train(*flags.split(), "--train.batch_size", 12, "--log.all_hosts", "--log.tensorboard", devices=2)
+    first.until(lambda: "step   3/" in first.said[0])
+    first.processes[1].terminate()
+    assert first.wait() == [75, 75], first.said
+    (step,) = tiny.checkpoints()
+    assert (
+        3 < step < 100
+        and tiny.record()["status"] == "stopped"
+        and "distributed" not in Path("run/config.toml").read_text()
+    )
+    own = [json.loads(line) for line in Path("run/processes/1.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in own] == list(range(1, step + 1))
+    assert "perf/step_s" in own[0] and "train/loss" not in own[0] and any(Path("run/tensorboard/process-1").iterdir())
+    assert f"Stopped by SIGTERM at step {step}" in Path("run/processes/1.log").read_text() and not first.said[1]
+    devices(3)
+    assert easylaunch.resume("run").status == "finished"
+    assert tiny.curve() == pytest.approx(tiny.curve("whole"), abs=1e-4)
+    assert tiny.curve(key="train/tokens") == tiny.curve("whole", "train/tokens")
+
+    words = ["-m", "easylaunch", "eval", "run", "--data.eval_path", "five.jsonl"]
+    assert (scored := job(words, words).start()).wait() == [0, 0], scored.said
+    alone = easylaunch.evaluate("run", {"data": {"eval_path": "five.jsonl"}})
+    assert json.loads(scored.said[0].splitlines()[-1]) == pytest.approx(alone, rel=1e-5)
+    assert job(*[["-m", "easylaunch", "export", "run", "out"]] * 2).start().wait() == [0, 0]
+    head = load_file("out/model.safetensors")["lm_head.weight"]
+    np.testing.assert_array_equal(head, tiny.stored("run", 100)["lm_head.weight"])
