@@ -16,6 +16,7 @@ class Job:
         """Each command is told its place as Open MPI would tell it."""
         self.commands, self.port = commands, next(_ports)
         self._environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), **environment}
+        self._environment["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=0"  # Huge pages only slow a tiny model's start.
         self.processes: dict[int, subprocess.Popen[str]] = {}
         self.said: list[str] = [""] * len(commands)
         """Each process's standard output and error so far."""
@@ -52,7 +53,7 @@ class Job:
                 return False
             if time.monotonic() > deadline:
                 raise TimeoutError("The job hangs:\n" + "\n".join(self.said))
-            time.sleep(0.005)
+            time.sleep(0.01)
         return True
 
     def wait(self, seconds: float = 300) -> list[int]:

@@ -6,14 +6,13 @@ import socket
 import struct
 import subprocess
 import sys
-from pathlib import Path
 from typing import Self
 
 _SET_FLAGS, _UP = 0x8914, 0x41
 
 
 class Network:
-    """`enter` goes before a command that is to run inside. The namespace has its own mounts too."""
+    """`enter` goes before a command that is to run inside. With `--mount` after it, that gets private mounts too."""
 
     def __enter__(self) -> Self:
         is_root = os.geteuid() == 0
@@ -24,9 +23,6 @@ class Network:
         user = [] if is_root else ["--user", "--preserve-credentials"]
         self.enter = ["nsenter", f"--target={self._keeper.pid}", *user, "--net"]
         return self
-
-    def with_mounts(self, folder: Path) -> list[str]:
-        return [*self.enter, "--mount", f"--wd={folder}"]
 
     def __exit__(self, *_: object) -> None:
         self._keeper.communicate()

@@ -22,7 +22,6 @@ ENVIRONMENT = {
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     "AWS_ENDPOINT_URL": f"http://{_S3}",
     "AWS_DEFAULT_REGION": "us-east-1",
-    "no_proxy": "127.0.0.1",
 }
 
 

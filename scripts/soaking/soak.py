@@ -5,11 +5,12 @@ import contextlib
 import json
 import random
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ def soak(count: int, storages: Sequence[str], seed: int) -> None:
     _write_data(chance)
     Path("disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", "disk"], check=True)
+    _check(shutil.disk_usage("disk").total <= 2**25, "the disk that is to be filled is not the small one")
     steps = _STEPS_EACH * -(-count // len(storages)) + _SPARE_STEPS
     _finish(whole := RunFolder("whole"), steps)
     cycle = [Fault(*pair) for pair in [("SIGKILL", "save"), ("storage", "step"), ("SIGTERM", "step")]]
@@ -82,18 +84,6 @@ def _is_saving(folder: RunFolder) -> bool:
     return bool(names) and not Saved(folder, newest).has("commit_success.txt")
 
 
-@contextlib.contextmanager
-def _no_storage(folder: RunFolder) -> Iterator[None]:
-    file = Path("outage" if folder.is_remote else "disk/ballast")
-    with contextlib.suppress(OSError), open(file, "wb", buffering=0) as ballast:
-        while not folder.is_remote:
-            ballast.write(bytes(4096))
-    try:
-        yield
-    finally:
-        file.unlink()
-
-
 def _break(folder: RunFolder, steps: int, fault: Fault, chance: random.Random) -> str:
     """One start of the run, and its end."""
     before, victim, delay = max(saved_steps(folder), default=0), chance.randrange(2), chance.random()
@@ -120,18 +110,22 @@ def _break(folder: RunFolder, steps: int, fault: Fault, chance: random.Random) -
 
 
 def _without_storage(job: Job, folder: RunFolder, lasts: bool) -> str:
-    kind = "outage" if folder.is_remote else "full disk"
-    # A bucket's clients hold out for minutes, so there the job is killed while it waits.
-    with _no_storage(folder):
-        if folder.is_remote:
-            time.sleep(5)
-        else:
-            job.until(lambda: not lasts and "Trying again" in job.said[0], 120)
-        if lasts and folder.is_remote:
-            job.processes[0].kill()
+    kind, file = ("outage", Path("outage")) if folder.is_remote else ("full disk", Path("disk/ballast"))
+
+    def stays_full() -> bool:
+        """A checkpoint that is pruned would make room."""
+        with contextlib.suppress(OSError):
+            while ballast.write(bytes(4096)):
+                pass
+        return not lasts and "Trying again" in job.said[0]
+
+    with open(file, "wb", buffering=0) as ballast:
+        time.sleep(5) if folder.is_remote else job.until(stays_full, 120)
+    if lasts and folder.is_remote:  # A bucket's clients hold out for minutes, so the job is killed while it waits.
+        job.processes[0].kill()
+    file.unlink()
     if lasts:
-        _check(folder.is_remote or job.wait() == [1, 1], f"a {kind} did not fail the run", job)
-        job.wait(120)
+        _check(job.wait(120) == [1, 1] or folder.is_remote, f"a {kind} did not fail the run", job)
         return f"{kind}, to the end of the job"
     job.processes[1].terminate()
     _check(job.wait() == [75, 75], f"the run did not outlast the {kind}", job)

@@ -48,6 +48,9 @@ def run() -> int:
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # It would repeat a failed save's error for each array.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results are TOML, JSON and paths, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+        if computes:  # Gloo and NCCL write their notes to standard output, which is for results.
+            sys.stdout = open(os.dup(1), "w", 1, "utf-8", "surrogateescape")  # noqa: SIM115
+            os.dup2(2, 1)
     if sys.argv[1:2] == ["export"]:  # It needs no accelerator, and one host of a TPU slice cannot start its own alone.
         os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ.update(environment_for(accelerator, os.environ))
