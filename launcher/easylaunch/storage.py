@@ -22,6 +22,29 @@ _EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
 _BLOCK = 1 << 22
 
 
+def retried(name: str, request: Callable[[], T]) -> T:
+    """What another try cannot mend is raised at once."""
+    pauses = iter(PAUSES)
+    while True:
+        try:
+            return request()
+        except Exception as error:  # Each client has errors of its own.
+            # fsspec's HTTP client calls a file missing whatever has gone wrong.
+            cause = error.__cause__ if isinstance(error, FileNotFoundError) and name.startswith("http") else None
+            fault = cause or error
+            reason = f"{type(fault).__name__}: {next(iter(str(fault).splitlines()), '')[:200]}"
+            status = getattr(fault, "status", None) or getattr(fault, "code", None)
+            is_local = getattr(fault, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            if isinstance(fault, PermissionError) or status in (401, 403) or "Credentials" in reason:
+                raise UsageError(f"{name}: access is refused ({reason}). Check your credentials.") from error
+            if isinstance(fault, FileNotFoundError) or type(fault) is ValueError or status in (404, 410) or is_local:
+                raise
+            if (pause := next(pauses, None)) is None:
+                raise StorageError(f"{name} is out of reach ({reason}). Run the command again.") from error
+        logging.getLogger("storage").warning(f"{name} has failed ({reason}). Trying again in {pause:g} s.")
+        time.sleep(pause)
+
+
 class Remote:
     """One file, or the folder of all the files under a prefix. Its name is never read as a glob, but by `glob`."""
 
@@ -40,26 +63,14 @@ class Remote:
         except (ImportError, ValueError) as error:
             advice = f"Run `pip install 'easylaunch[{_EXTRAS[scheme]}]'`." if scheme in _EXTRAS else f"{error}."
             raise UsageError(f"{self.url}: there is no client for {scheme}://. {advice}") from None
-        pauses = iter(PAUSES)
-        while True:
-            try:
-                # What others write to a bucket must show at once.
-                options = {"use_listings_cache": False} if scheme in _EXTRAS else {}
-                return act(*fsspec.core.url_to_fs(self.url, **options))
-            except Exception as error:  # Each client has errors of its own.
-                reason = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
-                status = getattr(error, "code", None) or getattr(error, "status", None)
-                # The HTTP client calls a file that it cannot reach missing.
-                if isinstance(error, FileNotFoundError) and not isinstance(error.__cause__, ConnectionError):
-                    raise FileNotFoundError(errno.ENOENT, "There is no such file or bucket", self.url) from None
-                if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in reason:
-                    raise UsageError(f"{self.url}: access is refused ({reason}). Check your credentials.") from error
-                if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                    raise
-                if (pause := next(pauses, None)) is None:
-                    raise StorageError(f"{self.url} is out of reach ({reason}). Run the command again.") from error
-            logging.getLogger("storage").warning(f"{self.url} has failed ({reason}). Trying again in {pause:g} s.")
-            time.sleep(pause)
+        # What others write to a bucket must show at once.
+        options = {"use_listings_cache": False} if scheme in _EXTRAS else {}
+        try:
+            return retried(self.url, lambda: act(*fsspec.core.url_to_fs(self.url, **options)))
+        except FileNotFoundError:
+            raise FileNotFoundError(errno.ENOENT, "There is no such file or bucket", self.url) from None
+        except ValueError as error:
+            raise UsageError(f"{self.url} is refused ({error}). Check the URL.") from error
 
     def about(self) -> dict[str, Any] | None:
         """fsspec's description, or None if nothing is there."""
@@ -101,7 +112,8 @@ class Remote:
             return []
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
-        return bytes(self._call(lambda system, path: system.cat_file(path, start=start, end=end)))
+        exactly = {"cache_type": "none"} if self.url.startswith("hf://") else {}  # It would read ahead for nothing.
+        return bytes(self._call(lambda system, path: system.cat_file(path, start=start, end=end, **exactly)))
 
     def open(self, size: int) -> io.BufferedReader:
         return io.BufferedReader(_Ranges(self, size), _BLOCK)

@@ -40,6 +40,7 @@ def _serve(outage: Path) -> None:
     import socketserver
 
     from gcp_storage_emulator.server import create_server
+    from gcp_storage_emulator.storage import Storage
     from moto.server import ThreadedMotoServer
     from werkzeug.serving import WSGIRequestHandler
 
@@ -51,6 +52,7 @@ def _serve(outage: Path) -> None:
     socketserver.BaseServer.verify_request = verify  # type: ignore[method-assign, assignment]
     socketserver.BaseServer.handle_error = verify  # type: ignore[method-assign, assignment]
     socketserver.TCPServer.request_queue_size = 512
+    Storage._write_config_to_file = verify  # It would write out all that it knows after each request.
     create_server("127.0.0.1", int(_GCS.split(":")[1]), in_memory=True, default_bucket="bucket").start()
     ThreadedMotoServer("127.0.0.1", int(_S3.split(":")[1]), verbose=False).start()
     urllib.request.urlopen(urllib.request.Request(f"http://{_S3}/bucket", method="PUT"))

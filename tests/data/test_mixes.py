@@ -104,3 +104,22 @@ def test_an_empty_source_is_named(streaming):
 def test_mistakes_show_in_the_config(sources, message):
     with pytest.raises(easylaunch.ConfigError, match=message):
         tiny.config(data={"type": "mix", "sources": sources})
+
+
+def test_a_host_reads_one_cursor_of_a_stream_that_has_few():
+    sources = {"a": numbered("a", 64, 16) | {"cursors": 4}, "b": numbered("b", 64, 8) | {"cursors": 2}}
+    config = tiny.config(data={"type": "mix", "sources": sources, "streaming": True})
+    loader = Loader(config.data.create(Context(config, tiny.QUIET)).train, 4, 0)
+    for step in range(80):
+        loader.batch(4 * step, np.array([2, 3]))
+    assert [key for key, at in loader.bookmarks().items() if at[0]] == ["a/2", "a/3", "b/1"]
+
+
+def test_one_template_suits_all_the_sources_and_held_out_rows_stay_so():
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
+    sources = {"a": {"path": tiny.jsonl("a.jsonl", [{"prompt": "1", "completion": "2"}] * 4)}}
+    sources["b"] = {"path": tiny.jsonl("b.jsonl", [{"messages": turns}] * 4)}
+    tiny.train(data={"type": "mix", "sources": sources, "eval_fraction": 0.25, "seq_len": 64}, train={"steps": 1})
+    assert "role" in Path("run/tokenizer/chat_template.jinja").read_text()
+    with pytest.raises(easylaunch.RunError, match="data.sources.a.eval_fraction"):
+        easylaunch.resume("run", data={"sources": {"a": {"eval_path": "a.jsonl"}}}, train={"steps": 2})

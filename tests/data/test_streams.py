@@ -1,4 +1,5 @@
 import collections
+import functools
 import gzip
 import json
 import re
@@ -215,3 +216,38 @@ def test_mistakes_exit_2_and_leave_no_run(flags, message, cli):
     status, _, err = cli("train", "--config", tiny.TINY, "--run-dir", "run", *flags.split())
     assert status == 2 and not Path("run").exists()
     assert re.search(message, err), err
+
+
+def test_a_run_that_faulty_rows_have_ended_goes_on_without_them(cli):
+    lines = [json.dumps({"text": str(number)}) for number in range(60)]
+    lines[40:42] = ['{"text": null}', "{oops"]
+    Path("rows.jsonl").write_text("\n".join(lines))
+    flags = "--data.path rows.jsonl --data.streaming --data.shuffle_buffer 8 --data.no-packing --checkpoint.every 4"
+    status, _, err = cli("train", "--config", tiny.TINY, "--run-dir", "run", "--train.steps", 14, *flags.split())
+    assert status == 2 and "rows.jsonl, line 42" in err and "data.skip_faulty_rows" in err
+    status, _, err = cli("resume", "run", "--data.skip_faulty_rows")
+    assert status == 0 and "Resuming from step 8" in err and "Faulty row number 1 is left out" in err
+    found = texts(loader(2, path="rows.jsonl", shuffle_buffer=8, skip_faulty_rows=True), 0, 29)
+    assert sorted(map(int, found)) == [*range(40), *range(42, 60)]
+
+
+def test_files_of_one_document_have_their_share_held_out():
+    config = tiny.config(data={"path": shards(50, 1), "streaming": True, "packing": False, "eval_fraction": 0.1})
+    assert len(config.data.create(Context(config, tiny.QUIET)).eval) == 5
+
+
+def test_a_folder_of_splits_is_refused_at_a_url_too():
+    MemoryFileSystem().pipe({"/splits/dataset_dict.json": b"{}", "/splits/test/a.jsonl": b'"text"'})
+    with pytest.raises(easylaunch.DataError, match="holds several splits"):
+        loader(path="memory://splits")
+
+
+def test_a_server_that_is_out_of_order_is_not_taken_to_lack_the_file(monkeypatch):
+    monkeypatch.setattr(storage, "PAUSES", (0,))
+
+    def answer(status):
+        raise FileNotFoundError from type("ClientResponseError", (Exception,), {"status": status})()
+
+    for status, error in ((503, easylaunch.StorageError), (403, easylaunch.UsageError), (404, FileNotFoundError)):
+        with pytest.raises(error):
+            storage.retried("http://127.0.0.1/a", functools.partial(answer, status))

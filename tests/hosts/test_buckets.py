@@ -95,10 +95,16 @@ assert easylaunch.resume(f"{BUCKET}/tuned", train={"steps": 7}).step == 7
 left = {name.rstrip("/").split("/")[-1] for name in files.ls(f"{BUCKET}/tuned/checkpoints")}
 assert left == {"3", "6", "6.damaged", "7"}
 
+files.rm_file(f"{BUCKET}/tuned/checkpoints/7/commit_success.txt")
+files.pipe(f"{BUCKET}/tuned/notes.txt", b"earlier")
+note = tiny.hook(on_end=lambda run: (run.folder / "notes.txt").write_text((run.folder / "notes.txt").read_text() + "!"))
+easylaunch.resume(f"{BUCKET}/tuned", train={"steps": 8}, hooks={"note": note})
+assert files.exists(f"{BUCKET}/tuned/checkpoints/7.damaged") and files.cat(f"{BUCKET}/tuned/notes.txt") == b"earlier!"
+
 rival = tiny.hook(on_step_end=lambda run: files.pipe(f"{BUCKET}/tuned/.lock", b"process 7 on rival"))
 with pytest.raises(easylaunch.RunError, match="taken over by process 7 on rival"):
-    easylaunch.resume(f"{BUCKET}/tuned", train={"steps": 8}, hooks={"rival": rival})
-assert not files.exists(f"{BUCKET}/tuned/checkpoints/8")
+    easylaunch.resume(f"{BUCKET}/tuned", train={"steps": 9}, hooks={"rival": rival, "note": "none"})
+assert not files.exists(f"{BUCKET}/tuned/checkpoints/9")
 with pytest.raises(easylaunch.UsageError, match="no such file or bucket"):
     tiny.train(f"{BUCKET}-absent/run")
 """

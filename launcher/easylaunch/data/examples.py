@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,18 +79,22 @@ def _conversations(settings: Examples, sources: list[Source]) -> Iterator[tuple[
         raise DataError(f"data.columns: no row of {sources[0].name} has a column {min(unseen)!r}. Check its spelling.")
 
 
-def choose_template(settings: Examples, context: Context) -> Any:
+def choose_template(settings: Examples, context: Context, needs_turns: Callable[[], bool] | None = None) -> Any:
     """It becomes the tokenizer's own, so the run saves it, and an export or a later run finds it there."""
     tokenizer, name, saved = context.tokenizer, settings.chat_template, context.saved_tokenizer
     was = RunFolder(saved.parent).saved_config().get("data", {}).get("chat_template") if saved else None
     if name and (name != was or os.path.isfile(name)):
         tokenizer.chat_template = templates.named_template(name, tokenizer)
     elif not tokenizer.chat_template:
-        forms = (found[0].form for _, found in _conversations(settings, _first_sources(settings, context)))
-        name = "plain" if next(forms, "messages") == "messages" else "raw"
+        name = "plain" if (needs_turns() if needs_turns else has_turns(settings, context)) else "raw"
         context.log.info(f"The tokenizer has no chat template, so {name} is used. data.chat_template sets another.")
         tokenizer.chat_template = templates.built_in(name, tokenizer)
     return tokenizer.chat_template
+
+
+def has_turns(settings: Examples, context: Context) -> bool:
+    forms = (found[0].form for _, found in _conversations(settings, _first_sources(settings, context)))
+    return next(forms, "messages") == "messages"
 
 
 def _first_sources(settings: Examples, context: Context) -> list[Source]:
@@ -99,7 +103,7 @@ def _first_sources(settings: Examples, context: Context) -> list[Source]:
         return files.sources_of(settings, key)
     shards = files.shards_of(settings, context, key)
     records = ((shard, one) for shard in shards for _, one in shard.read(_wanted(settings), Position()))
-    return _of_buffer(list(itertools.islice(records, 1)))
+    return _of_buffer(list(itertools.islice((one for one in records if not isinstance(one[1], DataError)), 1)))
 
 
 def identify(settings: Examples, context: Context) -> dict[str, str]:
@@ -215,10 +219,16 @@ def _part(name: str, corpus: Corpus, which: slice, texts: int, settings: Example
 
 def _streamed(settings: Examples, context: Context) -> Data:
     encoder, totals = _encoder(settings, context), collections.Counter[str]()
+    unchecked = list(settings.named_columns().values())
     unfit = {"unfit": "are dropped: cut to data.seq_len, they have nothing to learn from."}
 
     def rows_of(buffer: Documents) -> ExampleRows | None:
         counts, rows = collections.Counter[str](), None
+        cells = [record[1] for _, record in buffer if isinstance(record[1], dict)] if unchecked else []
+        while unchecked and cells:
+            if not any(find_column(row, unchecked[-1]) for row in cells):
+                context.log.warning(f"data.columns: none of the first rows has {unchecked[-1]!r}. Check its spelling.")
+            unchecked.pop()
         if items := list(_items(settings, _of_buffer(buffer), encoder, context, counts)):
             corpus = _checked(in_memory(items, context.tokenizer), context)
             spans = _spans(corpus, 2 if isinstance(settings, Preference) else 1)

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from easylaunch.context import Context
+from easylaunch.data import examples
 from easylaunch.data.mixture import Mixture
 from easylaunch.data.recognition import first_row, kind_of_row
 from easylaunch.data.rows import BySource, Data, as_data
-from easylaunch.data.settings import SOURCES, Mix
+from easylaunch.data.settings import SOURCES, Examples, Mix
 from easylaunch.errors import ConfigError, UsageError
 
 
@@ -45,9 +46,26 @@ def check(settings: Mix, training: bool) -> None:
         _evaluated(settings).check(training=False)
 
 
+def _choose_template(settings: Mix, context: Context) -> None:
+    """One for all the sources."""
+    if talks := {name: one for name, one in _wanted(settings, context.training).items() if isinstance(one, Examples)}:
+
+        def has_turns() -> bool:
+            for name, source in talks.items():
+                with naming(name):
+                    if examples.has_turns(source, context):
+                        return True
+            return False
+
+        examples.choose_template(next(iter(talks.values())), context, has_turns)
+
+
 def identify(settings: Mix, context: Context) -> dict[str, str]:
     found: dict[str, str] = {}
+    _choose_template(settings, context)
     for name, source in settings.members().items():
+        # Evaluation data of its own would take a source's held-out rows back into training.
+        found[f"data.sources.{name}.eval_fraction"] = str(getattr(source, "eval_fraction", None))
         with naming(name):
             own = source.identify(context) if hasattr(source, "identify") else {}
         found |= {key.replace("data.path", f"data.sources.{name}"): digest for key, digest in own.items()}
@@ -56,6 +74,7 @@ def identify(settings: Mix, context: Context) -> dict[str, str]:
 
 def mixed_data(settings: Mix, context: Context) -> Data:
     made, notes = {}, dict[str, Any]()
+    _choose_template(settings, context)
     weights = {name: getattr(source, "weight", 1.0) for name, source in settings.sources.items()}
     for name, source in _wanted(settings, context.training).items():
         with naming(name):

@@ -46,7 +46,10 @@ class Mixture(Endless):
         numbers, cursors = np.divmod(places, self.cursors)
         batch = {key: np.zeros((len(places), *like.shape[1:]), like.dtype) for key, like in self._blank.items()}
         for name, chosen, before in self._draws(numbers, cursors):
-            rows, own = self.sources[name], (before * self.cursors + cursors)[chosen]
+            # Neighbours among our cursors share one of a stream's, so that a host needs few of those.
+            rows = self.sources[name]
+            theirs, turn = np.divmod(cursors, self.cursors // getattr(rows, "cursors", 1))
+            own = (before * self.cursors + turn * getattr(rows, "cursors", 1) + theirs)[chosen]
             batch[FROM_SOURCE + name] = chosen
             if len(own):
                 seed = self._seed + (zlib.crc32(name.encode()) << 32)

@@ -46,7 +46,6 @@ Locations = Location | tuple[Location, ...] | Dataset | None
 TokenizerName = Annotated[str, Convert("name or folder", _tokenizer), Role.LOCATION]
 Fraction = Annotated[float, Bounds(at_least=0, below=1)]
 _HELD_OUT = OneOf("held out")
-_SHUFFLE_BUFFER = 50_000
 Template = Annotated[Annotated[str, Convert("template", _template)] | None, Role.LOCATION]
 
 
@@ -78,10 +77,12 @@ class Files(Settings):
     """Where tokens are cached. By default under $EASYLAUNCH_CACHE, or else ~/.cache/easylaunch."""
     streaming: bool = False
     """Read and tokenize while training, with no cache. It needs train.steps."""
-    shuffle_buffer: Count = _SHUFFLE_BUFFER
+    shuffle_buffer: Count = 50_000
     """For a stream: how many documents are shuffled among each other, over all its cursors."""
     cursors: Count | None = None
     """For a stream: files read side by side, each for its part of a batch. By default up to 32, with 4 files each."""
+    skip_faulty_rows: Execution[bool] = False
+    """For a stream: leave out a row that cannot be used, with a warning, in place of ending the run."""
 
     @property
     def evaluates(self) -> bool:
@@ -93,8 +94,9 @@ class Files(Settings):
         yield from self.stream_problems()
 
     def stream_problems(self) -> Iterator[str]:
-        if not self.streaming and (self.cursors or self.shuffle_buffer != _SHUFFLE_BUFFER):
-            yield f"{'cursors' if self.cursors else 'shuffle_buffer'} is for a stream. Switch streaming on."
+        for key in () if self.streaming else ("shuffle_buffer", "cursors", "skip_faulty_rows"):
+            if getattr(self, key) != getattr(Files, key):
+                yield f"{key} is for a stream. Switch streaming on."
 
     def check(self, training: bool) -> None:
         """Finds missing files before anything slow starts."""

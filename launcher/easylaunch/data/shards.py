@@ -22,7 +22,7 @@ from easylaunch.data.locations import expand, format_of, is_hub_dataset
 from easylaunch.data.sources import Source, find_sources, hub_failure, is_built_in, reaching, remote_files
 from easylaunch.decoding import encoding_of, text_chunks
 from easylaunch.errors import DataError
-from easylaunch.storage import Remote
+from easylaunch.storage import Remote, retried
 
 _PIECE = 1 << 12
 _CUTS = (re.compile(rb"(?s).*[A-Za-z](?=[ \r\n])"), re.compile(rb"(?s).*[^\r](?=[^\x80-\xbf])"))
@@ -36,8 +36,8 @@ class Position(NamedTuple):
     """Of the file, where that is known."""
 
 
-Record = tuple[Position, readers.Row | Piece]
-"""The position after it, and a row or a piece of plain text."""
+Record = tuple[Position, readers.Row | Piece | DataError]
+"""The position after it, and a row, a piece of plain text, or the fault of a line that reading can go on from."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _of_file(path: str, name: str, size: int | None) -> Shard:
         return found
 
     def opener() -> IO[bytes]:
-        return Remote(path).open(length()) if is_url(path) else open(path, "rb")
+        return Remote(path).open(length()) if is_url(path) else open(path, "rb", buffering=1 << 20)
 
     def identity(inside: bool) -> Any:
         with reaching(name), opener() if inside else io.BytesIO() as file:
@@ -140,11 +140,12 @@ def _lines(file: IO[bytes], name: str, at: Position) -> Iterator[tuple[int, int,
     for number, line in enumerate(file, at.records + 1):
         byte += len(line)
         try:
-            text = line.decode()
+            found: list[Any] = list(readers.json_lines([line.decode()], name, number))
         except UnicodeDecodeError:
-            raise DataError(f"{name}, line {number}: it is not valid UTF-8. Save the file as UTF-8.") from None
-        for row in readers.json_lines([text], name, number):
-            yield number, byte, row
+            found = [DataError(f"{name}, line {number}: it is not valid UTF-8.")]
+        except DataError as error:
+            found = [error]
+        yield from ((number, byte, item) for item in found)
 
 
 def _pieces(file: IO[bytes], name: str, at: Position) -> Iterator[tuple[int, int, Any]]:
@@ -197,9 +198,12 @@ def _of_hub(
 
     pin = f"{name}@{revision or 'main'}"
     try:
-        files = datasets.load_dataset_builder(name, subset, revision=revisions.get(pin, revision)).config.data_files
-    except Exception as error:
+        builder = retried(
+            name, lambda: datasets.load_dataset_builder(name, subset, revision=revisions.get(pin, revision))
+        )
+    except (FileNotFoundError, ValueError) as error:
         raise hub_failure(name, key, error) from error
+    files = builder.config.data_files
     if split not in (files or {}):
         raise DataError(f"{name} has no split {split!r}. Its splits are {', '.join(map(str, files or {}))}.")
     shards = []

@@ -98,6 +98,8 @@ def remote_files(url: str, key: str) -> Mapping[str, int | None]:
         return {url: None}
     if (about := (remote := Remote(url)).about()) and about["type"] == "file":
         return {url: about["size"]}
+    if (remote / "dataset_dict.json").about():
+        raise DataError(f"{key}: {url} holds several splits. Name the folder of one, such as train.")
     inside = {file: size for file, size in remote.files().items() if is_data(file[len(url) :].strip("/"))}
     if not (files := inside if about else remote.glob()):
         raise DataError(f"{key}: no file matches {url}. Check the URL.")

@@ -1,5 +1,6 @@
 """Builds the rows of streamed data from its settings."""
 
+import contextlib
 import itertools
 import math
 import threading
@@ -19,34 +20,57 @@ from easylaunch.errors import ConfigError, DataError
 _MOST_CURSORS, _FILES_EACH = 32, 4
 _MOST_EVALUATED = 1 << 26
 """Tokens. They are kept in memory."""
+_MOST_SCANNED = 250_000
+"""Documents that are read, at every start, to find those of data.eval_fraction."""
+_GOLDEN = 0.6180339887
 
 
 def streamed_data(
     settings: Files, context: Context, columns: Sequence[str], encode: Callable[[Documents], Rows | None]
 ) -> Data:
     files.check_paths(settings, context.training)
-    fraction, lock = settings.eval_fraction or 0, threading.Lock()
+    fraction, lock, skipped = settings.eval_fraction or 0, threading.Lock(), itertools.count(1)
+
+    def on_fault(fault: DataError) -> None:
+        if not settings.skip_faulty_rows:
+            raise DataError(f"{fault} An edited stream cannot resume: set data.skip_faulty_rows to go on.") from None
+        if str(count := next(skipped)).rstrip("0") == "1":
+            context.log.warning(f"Faulty row number {count:,} is left out. {fault}")
+
+    def is_sound(document: Any) -> bool:
+        try:
+            encode([document])
+        except DataError as fault:
+            on_fault(fault)
+            return False
+        return True
 
     def rows_of(documents: Documents) -> Rows | None:
         with lock:  # A tokenizer uses all the cores for one buffer.
-            return encode(documents)
+            with contextlib.suppress(DataError):
+                return encode(documents)
+            return encode(list(filter(is_sound, documents)))
 
-    def is_held(at: Position) -> bool:
-        return math.floor(at.records * fraction + 1e-9) > math.floor((at.records - 1) * fraction + 1e-9)
+    def is_held(shard: int, record: int) -> bool:
+        phase = shard * _GOLDEN % 1 + 1e-9  # So that files of a few records have their share too.
+        return math.floor(record * fraction + phase) > math.floor((record - 1) * fraction + phase)
+
+    def reading_of(key: str, split: str | None = None) -> Reading:
+        return Reading(key, files.shards_of(settings, context, key, split), columns, rows_of, on_fault)
 
     train, held, notes = None, None, dict[str, Any]()
     if context.training or fraction:
-        whole = Reading("data.path", files.shards_of(settings, context, "data.path"), columns, rows_of)
+        whole = reading_of("data.path")
         held = replace(whole, key="data.eval_fraction", wanted=is_held) if fraction else None
     if context.training:
-        reading = replace(whole, wanted=lambda at: not is_held(at))
+        reading = replace(whole, wanted=lambda *record: not is_held(*record))
         cursors = _cursors(settings, context.config.train.batch_size, len(reading.shards))
         # Most faults show in the first rows, before anything compiles.
         sample = _first_rows(reading, 1, lambda _: None)
         train = Stream(reading, blank(sample), cursors, settings.shuffle_buffer, context.seed)
         notes = {"files streamed": len(reading.shards), "cursors": cursors}
     if key := files.evaluation_key(settings):
-        held = Reading(key, files.shards_of(settings, context, key, settings.eval_split), columns, rows_of)
+        held = reading_of(key, settings.eval_split)
     return Data(train, _evaluated(held, settings, context) if held else None, notes)
 
 
@@ -62,20 +86,23 @@ def _evaluated(reading: Reading, settings: Files, context: Context) -> Rows:
     batches = context.config.eval.max_batches
     count = batches * context.config.train.batch_size if batches else math.ceil(_MOST_EVALUATED / settings.seq_len)
     with context.log.task("Reading the evaluation data", count) as advance:
-        rows = _first_rows(reading, count, advance, 1024)
+        most = math.ceil(_MOST_SCANNED * settings.eval_fraction) if settings.eval_fraction else None
+        rows = _first_rows(reading, count, advance, 1024, most)
     if not batches and len(rows) >= count:
         context.log.warning(f"{reading.key}: only the first {len(rows):,} rows are evaluated. Set eval.max_batches.")
     return rows
 
 
-def _first_rows(reading: Reading, count: int, advance: Callable[[float], None], at_once: int = 16) -> Rows:
-    """At least `count`, if there are that many, in the files' order."""
+def _first_rows(
+    reading: Reading, count: int, advance: Callable[[float], None], at_once: int = 16, most: int | None = None
+) -> Rows:
+    """At least `count`, if there are that many, in the files' order, from at `most` so many documents."""
 
     def documents() -> Iterator[Any]:
-        for shard in reading.shards:
-            yield from ((shard, item) for _, item in reading.records(shard, Position()))
+        for number, shard in enumerate(reading.shards):
+            yield from ((shard, item) for _, item in reading.records(number, Position()))
 
-    found, parts, total, barren = documents(), list[Rows](), 0, 0
+    found, parts, total, barren = itertools.islice(documents(), most), list[Rows](), 0, 0
     while total < count and barren < 10_000 and (batch := list(itertools.islice(found, at_once))):
         rows = reading.rows_of(batch)
         barren = 0 if rows else barren + len(batch)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from easylaunch.data.documents import Piece
 from easylaunch.data.endless import Bookmarks, Endless
 from easylaunch.data.order import shuffled
 from easylaunch.data.rows import Batch, Rows, gathered
@@ -34,10 +35,21 @@ class Reading:
     shards: Sequence[Shard]
     columns: Sequence[str]
     rows_of: Callable[[Documents], Rows | None]
-    wanted: Callable[[Position], bool] = lambda _: True
+    on_fault: Callable[[DataError], None]
+    """It raises, or else the row is left out."""
+    wanted: Callable[[int, int], bool] = lambda *_: True
+    """Given the numbers of a shard and of a record in it."""
 
-    def records(self, shard: Shard, at: Position) -> Iterator[Record]:
-        return (record for record in shard.read(self.columns, at) if self.wanted(record[0]))
+    def records(self, number: int, at: Position) -> Iterator[Record]:
+        for position, item in self.shards[number].read(self.columns, at):
+            if not self.wanted(number, position.records):
+                continue
+            if isinstance(item, DataError):
+                self.on_fault(item)
+            elif isinstance(item, Piece) and not self.wanted(number, position.records - 1):
+                yield position, item._replace(before="")  # After a gap, a new document starts.
+            else:
+                yield position, item
 
 
 class Mark(NamedTuple):
@@ -143,10 +155,10 @@ class _Cursor:
                 return float(np.interp(row, [start.rows, end.rows], [start.progress, end.progress]))
         return self.mark.progress
 
-    def _turn(self, files: int) -> tuple[int, Shard]:
-        """The epoch and the shard that follow so many files."""
+    def _turn(self, files: int) -> tuple[int, int]:
+        """The epoch and the number of the shard that follow so many files."""
         shards, place = self.stream.reading.shards, files * self.stream.cursors + self.number
-        return place // len(shards), shards[shuffled(np.array([place]), len(shards), self.stream.seed)[0]]
+        return place // len(shards), int(shuffled(np.array([place]), len(shards), self.stream.seed)[0])
 
     def _read(self, start: Mark) -> Buffer:
         """The next buffer that has rows."""
@@ -160,9 +172,7 @@ class _Cursor:
             seen += len(documents)
             if seen > _BARREN or at.files - start.files > 8 * len(stream.reading.shards):
                 break
-        fault = (
-            f"there is nothing to train on in {seen:,} documents in a row, from {self._turn(start.files)[1].name} on"
-        )
+        fault = f"there is nothing to train on in {seen:,} documents in a row, from {stream.reading.shards[self._turn(start.files)[1]].name} on"
         raise DataError(f"{stream.reading.key}: {fault}. Look at the data, and at data.seq_len.")
 
     def _documents(self, at: Mark) -> tuple[Documents, Mark]:
@@ -172,7 +182,7 @@ class _Cursor:
             self._records = self._records or stream.reading.records(shard, at.position)
             if record := next(self._records, None):
                 at, size = at._replace(position=record[0]), size + size_of(record[1])
-                documents.append((shard, record[1]))
+                documents.append((stream.reading.shards[shard], record[1]))
                 continue
             at, self._records = Mark(at.rows, at.files + 1), None
             if (turn := self._turn(at.files))[0] != epoch:

@@ -26,6 +26,7 @@ from easylaunch.reporting.log import Log
 _TICK = 0.25
 _GRACE = 5.0
 _LAST_WORDS = 30.0
+_SILENT = "It no longer answers: it was killed, or its machine or network has failed."
 _LOST_CONTACT = re.compile(r"gloo|nccl|UNAVAILABLE|connection (reset|closed|refused)", re.IGNORECASE)
 
 
@@ -37,6 +38,7 @@ class Job:
         self._progress: Callable[[], Any] | None = None
         self._error: BaseException | None = None
         self._beats: dict[int, tuple[Any, float]] = {}
+        self._all_came = False
         self._done, self._left = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
@@ -116,6 +118,12 @@ class Job:
 
     def _beat(self, beat: int) -> None:
         self.hosts.post("beats", [self.hosts.name, beat])
+        # In a script's later job, a process may have failed before it came to this one.
+        if not self._all_came and beat * _TICK > seconds(self.settings.start_timeout):
+            if absent := set(range(self.hosts.count)) - self.hosts.posted("beats").keys():
+                fault = f"Process {min(absent)} has not come within distributed.start_timeout. Look at its output."
+                self.hosts.raise_alert(Alert(self.hosts.name, fault))
+            self._all_came = True
         if self.hosts.is_first:
             for index, value in self.hosts.posted("beats").items():
                 if value != self._beats.get(index, [None])[0]:
@@ -126,7 +134,7 @@ class Job:
     def _silent(self, limit: float) -> Alert | None:
         for (name, _), heard in list(self._beats.values()):
             if time.monotonic() - heard > limit:
-                return Alert(name, "It no longer answers: it was killed, or its machine or network has failed.")
+                return Alert(name, _SILENT)
         return None
 
     def _wind_up(self, alert: Alert) -> None:
@@ -144,7 +152,7 @@ class Job:
         deadline, alert = time.monotonic() + _GRACE, self.hosts.alert
         with contextlib.suppress(RuntimeError):
             self.hosts.post(what, True)
-            lost = int(bool(alert and alert.message.startswith("It no longer answers")))
+            lost = int(bool(alert and alert.message == _SILENT))
             while len(self.hosts.posted(what)) < self.hosts.count - lost and time.monotonic() < deadline:
                 time.sleep(_TICK / 5)
             return len(self.hosts.posted(what)) == self.hosts.count

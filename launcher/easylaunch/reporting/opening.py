@@ -30,7 +30,8 @@ def open_sinks(visit: Visit, context: Context, step: int) -> Sinks:
         )
 
     if hosts.is_first:
-        sinks.add(METRICS, lambda: MetricsFile(folder, step))
+        metrics = MetricsFile(folder, step)  # The run does not start without this one.
+        sinks.add(METRICS, lambda: metrics)
         if settings.tensorboard:
             sinks.add("TensorBoard", lambda: tensorboard(TENSORBOARD, visit.config_text()))
         if settings.wandb:

@@ -9,7 +9,7 @@ from typing import Any
 
 from easylaunch.errors import RunError
 from easylaunch.runs.bucket import WHOLE
-from easylaunch.runs.folder import CHECKPOINTS, RECORD, RunFolder
+from easylaunch.runs.folder import CHECKPOINTS, RECORD, Absent, RunFolder
 from easylaunch.runs.metrics import Line, read_metrics
 from easylaunch.training.settings import Checkpoint
 
@@ -60,7 +60,7 @@ class Saved:
         """All of the state that is not arrays, and the shapes of what is."""
         try:
             return dict(json.loads(self.folder.read(f"{self.name}/facts/metadata")))
-        except (RunError, ValueError, TypeError) as error:
+        except (Absent, ValueError, TypeError) as error:
             raise self.damaged(error) from None
 
     def pin_for(self, model: Any) -> dict[str, Any] | None:
@@ -98,9 +98,12 @@ def prune(folder: RunFolder, settings: Checkpoint, losses: dict[int, float]) -> 
             folder.remove(f"{Saved(folder, step).name}/optimizer")
 
 
+def unmarked(folder: RunFolder) -> set[int]:
+    return set(_numbered(folder)) - set(saved_steps(folder))
+
+
 def remove_unfinished(folder: RunFolder) -> None:
-    unmarked = set(_numbered(folder)) - set(saved_steps(folder))
-    for name in [*(name for name in folder.names(CHECKPOINTS) if _UNFINISHED in name), *unmarked]:
+    for name in [*(name for name in folder.names(CHECKPOINTS) if _UNFINISHED in name), *unmarked(folder)]:
         folder.remove(f"{CHECKPOINTS}/{name}")
 
 

@@ -1,14 +1,28 @@
 """A run folder's files on a mounted file system."""
 
 import contextlib
+import errno
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from easylaunch.errors import StorageError
 from easylaunch.runs.lock import locked
 
 _REMOVED = ".removed"
+
+
+def make_durable(path: Path) -> None:
+    """A file's content, or a folder's names, then outlast a loss of power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot do it for a folder.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 class Disk:
@@ -16,10 +30,15 @@ class Disk:
         self.path = Path(location)
 
     def has(self, name: str) -> bool:
-        return os.path.exists(self.path / name)
+        try:
+            return bool(os.stat(self.path / name))
+        except OSError as error:
+            if error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT):
+                raise StorageError(f"{self.path / name} is out of reach ({error.strerror}). Try again.") from None
+            return False
 
     def names(self, name: str) -> list[str]:
-        return sorted(os.listdir(self.path / name)) if os.path.isdir(self.path / name) else []
+        return sorted(os.listdir(self.path / name)) if self.has(name) and (self.path / name).is_dir() else []
 
     def read(self, name: str) -> bytes:
         return (self.path / name).read_bytes()
@@ -54,6 +73,7 @@ class Disk:
     def move(self, name: str, new_name: str) -> None:
         (self.path / new_name).parent.mkdir(exist_ok=True)
         shutil.move(self.path / name, self.path / new_name)
+        make_durable((self.path / new_name).parent)
 
     def local(self, name: str) -> Path:
         return self.path / name

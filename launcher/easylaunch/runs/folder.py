@@ -1,6 +1,7 @@
 """The run folder: its files, its lock and its format version."""
 
 import contextlib
+import errno
 import functools
 import io
 import json
@@ -13,7 +14,7 @@ from typing import Any
 
 from easylaunch.config.units import is_url, shown_path
 from easylaunch.decoding import text_chunks
-from easylaunch.errors import Error, RunError
+from easylaunch.errors import Error, RunError, StorageError
 from easylaunch.runs.bucket import Bucket
 from easylaunch.runs.disk import Disk
 
@@ -27,6 +28,10 @@ INPUTS = (CONFIG, SOURCES, TOKENIZER)
 _UPLOAD_SECONDS = 60
 # One for each location, so that a process has one copy of its files.
 _bucket = functools.cache(Bucket)
+
+
+class Absent(RunError):
+    """A file is not there, as against out of reach."""
 
 
 class RunFolder:
@@ -69,7 +74,10 @@ class RunFolder:
         try:
             return self._files.read(name)
         except OSError as error:
-            raise RunError(f"{self}/{name} cannot be read: {error.strerror}.") from None
+            kind = {errno.ENOENT: Absent, errno.EIO: StorageError, errno.ESTALE: StorageError}.get(
+                error.errno or 0, RunError
+            )
+            raise kind(f"{self}/{name} cannot be read: {error.strerror}.") from None
 
     def record(self) -> dict[str, Any] | None:
         if not self.has(RECORD):

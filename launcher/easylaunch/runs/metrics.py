@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from easylaunch.errors import RunError
 from easylaunch.runs.folder import METRICS, RunFolder
 
 Line = dict[str, Any]
@@ -44,8 +45,11 @@ class MetricsFile:
     """Appends after `step`. Later lines, from a process that died past its checkpoint, are dropped."""
 
     def __init__(self, folder: RunFolder, step: int, name: str = METRICS) -> None:
-        folder.write(name, b"".join(text + b"\n" for text, line in _lines(folder, name) if line["step"] <= step))
-        self._file = open(folder.local(name), "ab", buffering=0)  # noqa: SIM115
+        try:
+            folder.write(name, b"".join(text + b"\n" for text, line in _lines(folder, name) if line["step"] <= step))
+            self._file = open(folder.local(name), "ab", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise RunError(f"{folder}/{name} cannot be written: {error.strerror}. Make room.") from None
         self._unwritten = b""
 
     def write(self, line: Line) -> None:

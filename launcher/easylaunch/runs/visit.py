@@ -14,7 +14,7 @@ from easylaunch.config.identity import Change
 from easylaunch.config.merge import Resolved
 from easylaunch.config.render import to_toml
 from easylaunch.context import Context
-from easylaunch.errors import Error, RunError
+from easylaunch.errors import Error, RunError, TrainingError
 from easylaunch.hub.pretrained import pinned
 from easylaunch.parallel.hosts import Alert
 from easylaunch.runs import checkpoints, provenance
@@ -108,6 +108,9 @@ class Visit:
             if hosts.is_first:
                 self._write_start(context, step, facts)
             hosts.share("begin")
+            for name in self.folder.names("") if self.folder.is_remote and context.config.hooks else ():
+                if name not in (*OUTPUTS, *INPUTS, RECORD) and not name.startswith("."):
+                    self.folder.local(name)  # A hook finds the files that it has written before.
             context.log.also_to(self.folder.local(LOG if hosts.is_first else f"{PROCESSES}/{hosts.index}.log"))
         except OSError as error:
             fault = f"run_dir {self.folder} cannot be written: {error.strerror}"
@@ -123,6 +126,10 @@ class Visit:
         folder.take_over()
         if not self.previous:
             self._set_aside()
+        elif checkpoints.saved_steps(folder) != sorted([*self.steps, *(fault.saved.step for fault in self.damaged)]):
+            raise TrainingError(f"Another job has saved to {folder} while this one started. Run the command again.")
+        elif (last := previous.get("step", 0)) in checkpoints.unmarked(folder):
+            self.damaged.append(checkpoints.Damaged(checkpoints.Saved(folder, last), "its mark is gone"))
         self.begun = True
         for fault in self.damaged:
             place = f"It is kept as {fault.saved.set_aside()}, and the run goes on from step {step}."

@@ -22,6 +22,7 @@ import tensorstore
 from etils import epath
 
 from easylaunch.caches import scratch_root
+from easylaunch.runs.disk import make_durable
 from easylaunch.storage import Remote, each
 
 _CHUNK_BYTES = 1 << 26
@@ -130,6 +131,9 @@ def write(location: str, table: dict[str, Shards], is_first: bool) -> None:
     with contextlib.closing(handler):
         for written in asyncio.run(handler.async_save(epath.Path(location), args=ocp.args.PyTreeSave(table))) or ():
             written.result()
+    if is_first and "://" not in location:  # TensorStore sees to the rest.
+        make_durable(Path(location, "_METADATA"))
+        make_durable(Path(location))
 
 
 def read(location: str, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:

@@ -132,7 +132,7 @@ def create_preparation(context: Context, compiler: Compiler, objective: Any) -> 
         return None
     train = context.config.train
     micro_batches = train.micro_batches(batch_devices(context.mesh))
-    return Preparation(compiler, objective, context.layout, train.batch_size, micro_batches, context.log)
+    return Preparation(compiler, objective, context.layout, train.batch_size, micro_batches, context.log, context.hosts)
 
 
 @dataclass(frozen=True)

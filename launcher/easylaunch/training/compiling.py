@@ -22,7 +22,9 @@ def persistent_cache() -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
     ours = {"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0.2}
     theirs = {name: getattr(jax.config, name) for name in ours}
-    if theirs["jax_compilation_cache_dir"] or not os.access(folder, os.W_OK):
+    # Only process 0 writes to it. GPU processes autotune together, so the rest would wait for one that has a hit.
+    is_lopsided = jax.process_count() > 1 and jax.default_backend() == "gpu"
+    if theirs["jax_compilation_cache_dir"] or is_lopsided or not os.access(folder, os.W_OK):
         yield
         return
 

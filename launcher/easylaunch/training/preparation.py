@@ -16,6 +16,7 @@ from easylaunch.data.mixture import Mixture
 from easylaunch.data.rows import Batch, Rows
 from easylaunch.errors import RunError
 from easylaunch.parallel.feed import Feed
+from easylaunch.parallel.hosts import Hosts
 from easylaunch.parallel.layout import Layout, Weights, shardings
 from easylaunch.parallel.pieces import mapped
 from easylaunch.reporting.log import Log
@@ -41,7 +42,14 @@ class Preparation:
     """`weights` is called only if there is something to compute. Results that `folder` holds are used as they are."""
 
     def __init__(
-        self, compiler: Compiler, objective: Any, layout: Layout, batch_size: int, micro_batches: int, log: Log
+        self,
+        compiler: Compiler,
+        objective: Any,
+        layout: Layout,
+        batch_size: int,
+        micro_batches: int,
+        log: Log,
+        hosts: Hosts,
     ) -> None:
         def prepare(batch: Batch, weights: Weights) -> Batch:
             return mapped(
@@ -56,6 +64,7 @@ class Preparation:
         placements = self._feed.sharding, shardings(layout.shapes)
         self._program = Program(compiler, prepare, in_shardings=placements, out_shardings=layout.replicated)
         self.is_live = getattr(objective, "prepares_each_batch", False)
+        self._hosts = hosts
         self.unsaved: dict[str, Batch] = {}
 
     def live(self, weights: Weights) -> Callable[[Batch], Batch]:
@@ -70,7 +79,7 @@ class Preparation:
             return PreparedRows(rows, lambda _, batch: prepare(batch))
         name = f"{PREPARED}/{_digest(rows)[:32]}.npz"
         values = _stored(folder, name) if folder else None
-        if values is None:
+        if any(self._hosts.share("prepared", values is None)) or values is None:  # The pass needs them all.
             values = self.unsaved[name] = self._whole(rows, weights())
         return PreparedRows(rows, lambda indices, _: {key: array[indices] for key, array in values.items()})
 

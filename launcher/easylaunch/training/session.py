@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
@@ -39,6 +40,8 @@ from easylaunch.training.signals import Signals
 from easylaunch.training.state import State
 from easylaunch.training.summary import summary
 from easylaunch.training.weights import left_to_base, load_weights
+
+T = TypeVar("T")
 
 _EVALUATING = "(evaluating)"
 """The loop's own hooks have brackets, which keeps their names apart from the config's."""
@@ -92,24 +95,34 @@ def _restored(visit: Visit, context: Context, data: Data, clock: Clock) -> tuple
     """From the newest checkpoint that all the processes can read."""
     while True:
         saved = visit.checkpoint()
-        fork, fault, state = None if saved else visit.fork, None, None
+        fork = None if saved else visit.fork
         try:
-            parts = assembly.assemble(context, data, clock, saved)
+            parts = _on_all(context, saved, assembly.assemble, data, clock, saved)
             assembly.check_hosts(context, data, **visit.content, fork=fork and fork.step)
             if not visit.damaged:
                 context.log.info(summary(context, parts, str(visit.folder), _row_length(context)))
-            state = _state(context, parts, saved, fork)
-        except Damaged as error:
-            if error.saved != saved:
-                raise
-            fault = error.reason
-        if not (fault := next(filter(None, context.hosts.share("restore", fault)), None)):
             # The state is the run's alone, so that no other reference keeps its memory.
-            assert state is not None
-            return Run(context, state, {}, visit.folder.path, clock), parts
-        assert saved is not None
-        if not visit.pass_over(damaged := Damaged(saved, fault)):
-            raise [*visit.damaged, damaged][0]
+            return Run(
+                context, _on_all(context, saved, _state, parts, saved, fork), {}, visit.folder.path, clock
+            ), parts
+        except Damaged as fault:
+            # A copy, since the error's traceback would keep the arrays that were read.
+            if not visit.pass_over(Damaged(fault.saved, fault.reason)):
+                raise [*visit.damaged, fault][0] from None
+
+
+def _on_all(context: Context, saved: Saved | None, read: Callable[..., T], *arguments: Any) -> T:
+    """Damage that one process finds is raised in all."""
+    found, fault = [], None
+    try:
+        found.append(read(context, *arguments))
+    except Damaged as error:
+        if error.saved != saved:
+            raise
+        fault = error.reason
+    if saved and (fault := next(filter(None, context.hosts.share("restore", fault)), None)):
+        raise Damaged(saved, fault)
+    return found[0]
 
 
 def _add_hooks(
