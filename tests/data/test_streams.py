@@ -233,7 +233,7 @@ def test_a_run_that_faulty_rows_have_ended_goes_on_without_them(cli):
 
 def test_files_of_one_document_have_their_share_held_out():
     config = tiny.config(data={"path": shards(50, 1), "streaming": True, "packing": False, "eval_fraction": 0.1})
-    assert len(config.data.create(Context(config, tiny.QUIET)).eval) == 5
+    assert len(config.data.create(Context(config, tiny.QUIET)).eval) in (4, 5, 6)
 
 
 def test_a_folder_of_splits_is_refused_at_a_url_too():

@@ -172,7 +172,8 @@ class _Cursor:
             seen += len(documents)
             if seen > _BARREN or at.files - start.files > 8 * len(stream.reading.shards):
                 break
-        fault = f"there is nothing to train on in {seen:,} documents in a row, from {stream.reading.shards[self._turn(start.files)[1]].name} on"
+        first = stream.reading.shards[self._turn(start.files)[1]].name
+        fault = f"there is nothing to train on in {seen:,} documents in a row, from {first} on"
         raise DataError(f"{stream.reading.key}: {fault}. Look at the data, and at data.seq_len.")
 
     def _documents(self, at: Mark) -> tuple[Documents, Mark]:
