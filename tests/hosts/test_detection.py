@@ -53,6 +53,9 @@ def test_settings_go_over_what_is_detected_and_must_be_whole():
     assert membership(Distributed(num_processes=1), srun()) is None
     found = membership(Distributed(coordinator="head:99", local_device_ids=(3,)), srun())
     assert (found.coordinator, found.count, found.devices) == ("head:99", 2, (3,))
+    with pytest.raises(ConfigError, match="3 processes cannot split a node's 8 GPUs"):
+        membership(Distributed(), srun("3(x2)", 6))
+    assert membership(Distributed(local_device_ids=(1, 2)), srun("3(x2)", 6)).devices == (1, 2)
     with pytest.raises(ConfigError, match="Set distributed.coordinator, distributed.process_id"):
         membership(Distributed(num_processes=2), {})
 

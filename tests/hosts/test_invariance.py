@@ -15,7 +15,7 @@ import tiny
 pytestmark = pytest.mark.slow
 
 EVERY_KIND = """
-import json, sys
+import gc, json, sys
 import numpy as np
 import easylaunch
 from easylaunch.data import streams
@@ -24,6 +24,7 @@ sys.path.insert(0, sys.argv[1])
 import tiny
 
 def keep(run):
+    assert gc.isenabled() == (run.context.hosts.count == 1)
     rows = {key: array for key, array in run.batch.items() if key != "reference"}  # That is computed, and rounded.
     np.savez(f"{run.folder}-{run.step}-{run.context.hosts.index}.npz", **rows)
 
@@ -32,6 +33,7 @@ streams._Cursor._read = lambda self, start: cursors.add(self.number) or read(sel
 for name, sections in json.loads(sys.argv[3]).items():
     cursors.clear()
     tiny.train(f"{name}-{sys.argv[2]}", **sections, hooks={"keep": tiny.hook(on_step_end=keep)})
+assert gc.isenabled()
 print("cursors", sorted(cursors))
 """
 

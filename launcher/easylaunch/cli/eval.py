@@ -15,7 +15,7 @@ class Evaluate:
     """RUN for its newest checkpoint, RUN@STEP or RUN@best. Its saved config is the lowest layer."""
 
     def __call__(self) -> None:
-        from easylaunch.parallel.membership import is_first_process
+        from easylaunch.parallel.joining import is_first_process
         from easylaunch.runs.metrics import strict
         from easylaunch.scoring import score
 

@@ -25,7 +25,7 @@ class Train:
 
 
 def conclude(result: "Result") -> int:
-    from easylaunch.parallel.membership import is_first_process
+    from easylaunch.parallel.joining import is_first_process
     from easylaunch.training.signals import CTRL_C
 
     if is_first_process() and (isinstance(result.run_dir, str) or result.run_dir.exists()):

@@ -16,7 +16,8 @@ from easylaunch.hub.families import OWN
 from easylaunch.hub.pretrained import Run, stop_ids
 from easylaunch.hub.writing import check_target, replacing, write_json, write_weights
 from easylaunch.models.settings import model_name
-from easylaunch.parallel.membership import is_first_process
+from easylaunch.parallel.joining import is_first_process
+from easylaunch.parallel.membership import is_first_launched
 from easylaunch.reporting.log import Log
 from easylaunch.runs.checkpoints import find_checkpoint
 
@@ -39,7 +40,7 @@ def export(
     if is_url(os.fspath(out)):
         raise UsageError(f"{out}: an export goes to a mounted file system, or with --push to the hub. Give a path.")
     saved, target = find_checkpoint(os.fspath(run)), Path(os.path.abspath(os.path.expanduser(out)))
-    if not is_first_process():
+    if not (is_first_process() and is_first_launched()):
         Log().info("Process 0 of this job writes the export.")
         return target
     base = model_name(os.fspath(base)) if base else None

@@ -28,6 +28,10 @@ def joined_state() -> Any:
     return global_state
 
 
+def is_first_process() -> bool:
+    return not getattr(joined_state(), "process_id", 0)
+
+
 def join(member: Membership, settings: Distributed, say: Callable[[str], None], stuck: threading.Event) -> None:
     """`stuck` is set for as long as JAX waits for the others. A process cannot exit normally from there."""
     import jax

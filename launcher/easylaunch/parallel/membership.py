@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -24,6 +23,8 @@ class Membership:
     count: int | None = None
     index: int | None = None
     devices: tuple[int, ...] | None = None
+    seat: tuple[int, int] | None = None
+    """Which it is of how many processes that see the same GPUs."""
 
 
 def membership(settings: Distributed, environment: Environment = os.environ) -> Membership | None:
@@ -41,13 +42,11 @@ def membership(settings: Distributed, environment: Environment = os.environ) -> 
         raise ConfigError(f"{found.source} does not say enough to join the other processes. Set {', '.join(missing)}.")
     if (found.index or 0) >= (found.count or 0):
         raise ConfigError(f"distributed.process_id {found.index} is not below {found.count}. Count from 0.")
-    return replace(found, devices=settings.local_device_ids or found.devices)
+    return replace(found, devices=settings.local_device_ids or (found.seat and _gpus(environment, *found.seat)) or None)
 
 
-def is_first_process() -> bool:
-    """Also of a job that this process has not joined."""
-    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
-        return not sys.modules["jax._src.distributed"].global_state.process_id
+def is_first_launched() -> bool:
+    """Of the processes that a launcher has started, whether or not they have joined."""
     found = _open_mpi(os.environ) or _slurm(os.environ)
     return not (found and found.index)
 
@@ -76,8 +75,8 @@ def _slurm(environment: Environment) -> Membership | None:
     on_node = _numbers(environment, "SLURM_GPUS_ON_NODE") or [0]
     is_bound = "SLURM_GPUS_PER_TASK" in environment or _visible_gpus(environment) < on_node[0]
     sharers = 1 if is_bound or node >= len(tasks) else tasks[node]
-    devices = _share_of_gpus(environment, local_index % sharers, sharers)
-    return Membership("Slurm", f"{first_node}:{_port(job + 1021 * step)}", count, index, devices)
+    seat = local_index % sharers, sharers
+    return Membership("Slurm", f"{first_node}:{_port(job + 1021 * step)}", count, index, seat=seat)
 
 
 def _open_mpi(environment: Environment) -> Membership | None:
@@ -89,8 +88,8 @@ def _open_mpi(environment: Environment) -> Membership | None:
     launcher = re.search(r"tcp://([^,:]+)", environment.get("OMPI_MCA_orte_hnp_uri", ""))
     host = "127.0.0.1" if local_count == count else launcher and launcher[1]
     job = int("".join(re.findall(r"\d", environment.get("PMIX_NAMESPACE", ""))) or 0)
-    devices = _share_of_gpus(environment, local_index, local_count)
-    return Membership("Open MPI", f"{host}:{_port(job % 4093)}" if host else None, count, index, devices)
+    seat = local_index, local_count
+    return Membership("Open MPI", f"{host}:{_port(job % 4093)}" if host else None, count, index, seat=seat)
 
 
 def _tpu(environment: Environment) -> Membership | None:
@@ -108,10 +107,12 @@ def _visible_gpus(environment: Environment) -> int:
     return sum(bool(re.fullmatch(r"nvidia\d+", name)) for name in os.listdir("/dev"))
 
 
-def _share_of_gpus(environment: Environment, index: int, sharers: int) -> tuple[int, ...] | None:
+def _gpus(environment: Environment, index: int, sharers: int) -> tuple[int, ...] | None:
     """Processes that see the same GPUs split them. One that sees too few for that has been given its own."""
     if (visible := _visible_gpus(environment)) < sharers:
         return tuple(range(visible)) or None
     if visible % sharers:
-        raise ConfigError(f"{sharers} processes cannot split a node's {visible} GPUs. Start one for each GPU, or one.")
+        raise ConfigError(
+            f"{sharers} processes cannot split a node's {visible} GPUs. Set distributed.local_device_ids."
+        )
     return tuple(range(index * visible // sharers, (index + 1) * visible // sharers))
