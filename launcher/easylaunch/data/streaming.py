@@ -33,7 +33,8 @@ def streamed_data(
 
     def on_fault(fault: DataError) -> None:
         if not settings.skip_faulty_rows:
-            raise DataError(f"{fault} An edited stream cannot resume: set data.skip_faulty_rows to go on.") from None
+            advice = "A run cannot resume from edited files: to go on without such rows, set data.skip_faulty_rows."
+            raise DataError(f"{fault} {advice}") from None
         if str(count := next(skipped)).rstrip("0") == "1":
             context.log.warning(f"Faulty row number {count:,} is left out. {fault}")
 
