@@ -46,9 +46,11 @@ class Job:
         return all(process.poll() is not None for process in self.processes.values())
 
     def until(self, condition: Callable[[], Any], seconds: float = 300) -> bool:
-        """False if the job ends first."""
-        deadline = time.monotonic() + seconds
+        """False if the job ends first. It hangs if it says nothing for so many `seconds`."""
+        heard, deadline = -1, 0.0
         while not condition():
+            if heard != (heard := sum(map(len, self.said))):
+                deadline = time.monotonic() + seconds
             if self.has_ended:
                 return False
             if time.monotonic() > deadline:

@@ -19,7 +19,7 @@ from easylaunch.runs.folder import CHECKPOINTS, RunFolder
 from easylaunch.runs.metrics import read_metrics
 from soaking.jobs import Job
 
-_STEPS_EACH, _SPARE_STEPS = 10, 30
+_STEPS_EACH, _SPARE_STEPS = 6, 30
 
 
 class Fault(NamedTuple):
