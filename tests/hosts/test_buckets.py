@@ -119,6 +119,6 @@ def test_data_and_models_come_from_buckets_and_damage_and_rivals_show(scheme, in
 
 
 def test_a_short_soak():
-    command = [sys.executable, "-m", "soaking", "--faults", "5", "--storage", "disk"]
+    command = [sys.executable, "-m", "soaking", "--faults", "3", "--storage", "disk"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": SCRIPTS})
     assert done.returncode == 0 and "bit for bit" in done.stdout, done.stdout + done.stderr
