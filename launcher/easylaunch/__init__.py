@@ -7,6 +7,7 @@ from easylaunch.config.fields import Execution, Fixed, Settings, Tunable, replac
 from easylaunch.context import Context
 from easylaunch.data.settings import Chat, ChatSource, Mix, Preference, PreferenceSource, Synthetic, Text, TextSource
 from easylaunch.errors import ConfigError, DataError, Error, RunError, StorageError, TrainingError, UsageError
+from easylaunch.jobs.settings import SSH, Kubernetes, Local, Slurm, TpuVm
 from easylaunch.loading import load_config
 from easylaunch.models.settings import Lora, RopeScaling, Transformer
 from easylaunch.objectives.settings import DPO, ORPO, NextToken
@@ -38,12 +39,13 @@ _ON_DEMAND = {
 }
 
 __all__ = [
-    "DPO", "EMA", "ORPO", "SGD", "Adafactor", "AdamW", "Chat", "ChatSource", "Checkpoint", "Config", "ConfigError",
-    "Constant", "Context", "Cosine", "Data", "DataError", "Distributed", "EarlyStopping", "Error", "Eval", "Execution",
-    "Fixed", "Linear", "Lion", "Logging", "Lora", "Mesh", "Mix", "Muon", "NextToken", "Optimizer", "Preference",
-    "PreferenceSource", "Result", "RopeScaling", "Run", "RunError", "Scheduler", "Settings", "Sqrt", "State",
-    "StorageError", "Synthetic", "Text", "TextSource", "Train", "TrainingError", "Transformer", "Tunable", "UsageError",
-    "Wandb", "evaluate", "export", "load_config", "replace", "resume", "train",
+    "DPO", "EMA", "ORPO", "SGD", "SSH", "Adafactor", "AdamW", "Chat", "ChatSource", "Checkpoint", "Config",
+    "ConfigError", "Constant", "Context", "Cosine", "Data", "DataError", "Distributed", "EarlyStopping", "Error",
+    "Eval", "Execution", "Fixed", "Kubernetes", "Linear", "Lion", "Local", "Logging", "Lora", "Mesh", "Mix", "Muon",
+    "NextToken", "Optimizer", "Preference", "PreferenceSource", "Result", "RopeScaling", "Run", "RunError", "Scheduler",
+    "Settings", "Slurm", "Sqrt", "State", "StorageError", "Synthetic", "Text", "TextSource", "TpuVm", "Train",
+    "TrainingError", "Transformer", "Tunable", "UsageError", "Wandb", "evaluate", "export", "load_config", "replace",
+    "resume", "train",
 ]  # fmt: skip
 
 

@@ -1,5 +1,16 @@
 """The errors that easylaunch raises. Each message says where, what, and what to do."""
 
+import os
+
+JOB_VARIABLE = "EASYLAUNCH_JOB"
+"""Holds the name of the submitted job that this process belongs to."""
+OUTAGE = 69
+
+
+def outage_status() -> int:
+    """After a lost host, a hang or silent storage. A submitted job tells these from faults that would only recur."""
+    return OUTAGE if JOB_VARIABLE in os.environ else 1
+
 
 class Error(Exception):
     """Base of them all. The command prints the message, with no traceback, and exits with `exit_status`."""
@@ -35,9 +46,23 @@ class RunError(UsageError):
     """The run folder cannot be used: it is another run's, in use, or not writable."""
 
 
-class StorageError(Error):
+class _Outage(Error):
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.exit_status = outage_status()
+
+
+class StorageError(_Outage):
     """A bucket or a server has not answered, though it was asked several times."""
+
+
+class SubmitError(Error):
+    """A scheduler, a host or a cloud has refused a request, or has not answered."""
 
 
 class TrainingError(Error):
     """A run that had started cannot go on. Its finished checkpoints are whole."""
+
+
+class MeetingError(_Outage, TrainingError):
+    """The processes of a job have not come together."""

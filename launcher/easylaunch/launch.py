@@ -36,7 +36,7 @@ from easylaunch.training.signals import REASONS, Interrupted, Signals
 if TYPE_CHECKING:
     from easylaunch.training.state import State
 
-_NO_MATTER = ("log.", "train.time_limit", "model.pretrained")
+_NO_MATTER = ("log.", "submit.", "train.time_limit", "model.pretrained")
 
 
 @dataclass(frozen=True)

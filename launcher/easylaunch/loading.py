@@ -46,16 +46,22 @@ def resolve(
     return resolved
 
 
+def resolve_saved(
+    folder: RunFolder, recipes: list[str], names: Sequence[str], flags: Sequence[tuple[str, Words]], overrides: Any
+) -> Resolved[Config]:
+    """`folder` has a resolved config, and the copies of its `recipes`."""
+    saved = folder.config_file()
+    if folder.saved_config().get("model", {}).get("attention", "auto") not in get_args(AttentionName):
+        for name in recipes:  # One may register that back end.
+            modules.run_file(str(folder.path / name))
+    return resolve([saved, *names], flags, overrides, saved=True)
+
+
 def resolve_run(
     folder: RunFolder, names: Sequence[str] = (), flags: Sequence[tuple[str, Words]] = (), overrides: Any = None
 ) -> Resolved[Config]:
     """The run's saved config, with further layers over it."""
-    saved = folder.config_file()
-    if folder.saved_config().get("model", {}).get("attention", "auto") not in get_args(AttentionName):
-        for name, source in (folder.record() or {}).get("sources", {}).items():
-            if source["recipe"]:  # It may register that back end.
-                modules.run_file(str(folder.path / name))
-    resolved = resolve([saved, *names], flags, overrides, saved=True)
+    resolved = resolve_saved(folder, folder.recipes(), names, flags, overrides)
     if ("run_dir",) in resolved.history and resolved.config.run_dir != folder.location:
         resolved.notices.append(f"run_dir is ignored: the run is {folder}.")
     resolved.config = with_value(resolved.config, ("run_dir",), folder.location)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from easylaunch.config.fields import Bounds, Execution, Kinds, Role, Settings, given
 from easylaunch.config.units import PathText
 from easylaunch.data.settings import BYTES_SIZE, Chat, Files, Mix, Preference, Synthetic, Text
+from easylaunch.jobs.settings import SSH, Kubernetes, Local, Slurm, TpuVm
 from easylaunch.models.settings import Lora, Transformer
 from easylaunch.objectives.settings import DPO, ORPO, NextToken
 from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon
@@ -23,6 +24,7 @@ SCHEDULERS = Kinds({"cosine": Cosine, "linear": Linear, "sqrt": Sqrt, "constant"
 DATA = Kinds({"text": Text, "chat": Chat, "preference": Preference, "mix": Mix, "synthetic": Synthetic})
 OBJECTIVES = Kinds({"lm": NextToken, "dpo": DPO, "orpo": ORPO})
 HOOKS = Kinds({"early_stopping": EarlyStopping, "ema": EMA})
+TARGETS = Kinds({"local": Local, "ssh": SSH, "slurm": Slurm, "tpu_vm": TpuVm, "kubernetes": Kubernetes})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,8 @@ class Config(Settings):
     hooks: Execution[dict[str, Annotated[Any, HOOKS]]] = field(default_factory=dict)
     """Code that runs around each step, under names of your choice."""
     distributed: Execution[Distributed] = field(default_factory=Distributed)
+    submit: Execution[Annotated[Any, TARGETS]] = field(default_factory=Local)
+    """Where `submit` runs the job."""
 
     def derived(self) -> dict[str, Any]:
         known = getattr(self.data, "tokenizer", None) == "bytes" and hasattr(self.model, "vocab_size")

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from typing import Self
 
-_SET_FLAGS, _UP = 0x8914, 0x41
+_SET_FLAGS, _SET_ADDRESS, _UP = 0x8914, 0x8916, 0x41
 
 
 class Network:
@@ -30,5 +30,8 @@ class Network:
 
 if __name__ == "__main__":
     fcntl.ioctl(socket.socket(), _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    # With 127.0.0.1 alone, getaddrinfo takes the machine for one without IPv4, and Slurm finds no address.
+    second = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton("127.0.0.2"))
+    fcntl.ioctl(socket.socket(), _SET_ADDRESS, second)
     print("up", flush=True)
     sys.stdin.read()

@@ -27,9 +27,10 @@ def test_a_report_shows_what_differs_and_stands_alone(cli):
     tiny.train(f"runs/{ODD}", optimizer={"lr": 0.02})
     status, out, _ = cli("report", "runs/a", f"runs/{ODD}")
     rows = {cells[0]: cells[1:] for line in out.splitlines() if (cells := re.split(r"  +", line))}
-    assert status == 0 and rows["run"] == ["a", ODD] and rows["optimizer.lr"] == ["0.01", "0.02"]
+    assert status == 0 and rows["run"] == [ODD, "a"] and rows["optimizer.lr"] == ["0.02", "0.01"]
+    assert tiny.curve(f"runs/{ODD}")[6] < tiny.curve("runs/a")[6] and cli("report", "runs", "--out", "none")[1] in out
     assert [key for key in rows if "." in key] == ["optimizer.lr"] and rows["train/loss"][
-        0
+        1
     ] == f"{tiny.curve('runs/a')[6]:.4f}"
     page = Page(Path("report.html").read_text())
     assert (
@@ -39,7 +40,7 @@ def test_a_report_shows_what_differs_and_stands_alone(cli):
     assert cli("report", "runs/a", f"runs/{ODD}", "--out", "a.png")[0] == 0 and Path("a.png").read_bytes().startswith(
         b"\x89PNG"
     )
-    assert cli("report", "runs/a", "--out", "a.pdf")[0] == cli("report", "runs")[0] == 2
+    assert cli("report", "runs/a", "--out", "a.pdf")[0] == cli("report", "absent")[0] == 2
 
 
 def test_a_long_curve_is_thinned_but_keeps_its_spike():

@@ -39,6 +39,10 @@ def is_positional(argument: Field) -> bool:
     return "positional" in unwrap(argument.hint)[1]
 
 
+def _is_several(argument: Field) -> bool:
+    return typing.get_origin(unwrap(argument.hint)[0]) is tuple
+
+
 def own_arguments(command: type) -> dict[str, Field]:
     return {name: argument for name, argument in fields_of(command).items() if argument.hint is not Layers}
 
@@ -62,7 +66,7 @@ def groups(words: list[str]) -> tuple[list[str], list[tuple[str, list[str]]]]:
 
 def split(command: type, words: list[str]) -> tuple[list[str], dict[str, Words], Layers]:
     """The positional words, the command's own flags, and the config."""
-    declared, own, layers = own_arguments(command), {}, Layers()
+    declared, own, layers = own_arguments(command), dict[str, Words](), Layers()
     flags = {name: argument for name, argument in declared.items() if not is_positional(argument)}
     positional, written = groups(words)
     # A run may also come last, after a setting's value.
@@ -71,7 +75,8 @@ def split(command: type, words: list[str]) -> tuple[list[str], dict[str, Words],
     for flag, values in written:
         if (name := flag[2:].replace("-", "_")) in flags:
             taken = not is_switch(flags[name].hint) or "".join(values[:1]).lower() in ("true", "false")
-            own[name] = Words(values[:taken])
+            earlier = own.get(name, ()) if _is_several(flags[name]) else ()
+            own[name] = Words([*earlier, *values[:taken]])
             positional += values[taken:]
         elif not takes_config(command):
             near = difflib.get_close_matches(name, flags, 1)
@@ -98,7 +103,7 @@ def parse(command: type, words: list[str]) -> Any:
     values: dict[str, Any] = {"layers": layers} if takes_config(command) else {}
     for name, argument in own_arguments(command).items():
         if is_positional(argument) and positional:
-            several = typing.get_origin(unwrap(argument.hint)[0]) is tuple
+            several = _is_several(argument)
             values[name], positional = (tuple(positional), []) if several else (positional[0], positional[1:])
         elif name in own:
             try:
@@ -121,9 +126,9 @@ def command_help(name: str, command: type, width: int) -> str:
     usage, rows = [f"usage: easylaunch {name}"], []
     for argument in own_arguments(command).values():
         bare = is_positional(argument) or is_switch(argument.hint)
-        spelled = _spelled(argument) + ("" if bare else f" {placeholder(argument.hint)}")
+        spelled = _spelled(argument) + ("" if bare else f" {placeholder(argument.hint).removesuffix('...')}")
         required = argument.default is dataclasses.MISSING
-        usage.append(spelled if required else f"[{spelled}]")
+        usage.append((spelled if required else f"[{spelled}]") + "..." * _is_several(argument))
         default = "" if required or not argument.default else f" (default: {argument.default})"
         rows.append((spelled, field_doc(command, argument.name) + default))
     if takes_config(command):

@@ -1,5 +1,6 @@
 """The table of commands."""
 
+from easylaunch.cli.cancel import Cancel
 from easylaunch.cli.completion import Completion
 from easylaunch.cli.config import ShowConfig
 from easylaunch.cli.data import Prepare, Preview, TrainTokenizer
@@ -7,8 +8,12 @@ from easylaunch.cli.doctor import Doctor
 from easylaunch.cli.eval import Evaluate
 from easylaunch.cli.export import Export
 from easylaunch.cli.init import Init
+from easylaunch.cli.logs import Logs
 from easylaunch.cli.report import Report
 from easylaunch.cli.resume import Resume
+from easylaunch.cli.status import Status
+from easylaunch.cli.submit import Submit
+from easylaunch.cli.task import Task
 from easylaunch.cli.train import Train
 
 COMMANDS: dict[str, type] = {
@@ -22,6 +27,11 @@ COMMANDS: dict[str, type] = {
     "data preview": Preview,
     "data tokenizer": TrainTokenizer,
     "doctor": Doctor,
+    "submit": Submit,
+    "status": Status,
+    "logs": Logs,
+    "cancel": Cancel,
+    "task": Task,
     "report": Report,
     "completion": Completion,
 }

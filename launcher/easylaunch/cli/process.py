@@ -38,7 +38,9 @@ def _restart_with_huge_pages() -> None:
 
 def run() -> int:
     accelerator = attached()
-    computes = sys.argv[1:2] in (["train"], ["resume"], ["eval"], ["doctor"]) and not {"-h", "--help"} & {*sys.argv}
+    computes = sys.argv[1:2] in (["train"], ["resume"], ["task"], ["eval"], ["doctor"]) and not {"-h", "--help"} & {
+        *sys.argv
+    }
     # Under a debugger or a profiler, the command is not the whole process, and starting that again would be wrong.
     if computes and not accelerator and _is_whole_process():
         _restart_with_huge_pages()

@@ -9,10 +9,10 @@ from easylaunch.errors import UsageError
 
 @dataclass
 class Report:
-    """Compare runs in a table, and plot their curves."""
+    """Rank runs in a table, and plot their curves."""
 
     runs: Positional[tuple[str, ...]]
-    """One or more run folders."""
+    """One or more runs, or folders of runs."""
     out: str = "report.html"
     """Where the curves go: a self-contained .html page, or a .png. "none" prints the table alone."""
 

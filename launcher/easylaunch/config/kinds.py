@@ -37,9 +37,9 @@ def find_kind(value: Any, kinds: Kinds, source: Source) -> type:
 
 
 def folders_for(source: Source) -> list[str]:
-    """Where to look for a Python file that a config names. A run's saved config means its own copies."""
+    """Where to look for a Python file that a config names. A run's or a job's config means its own copies."""
     folder = os.path.dirname(source.file or "")
-    is_run = source.file and os.path.exists(os.path.join(folder, "run.json"))
+    is_run = source.file and any(os.path.exists(os.path.join(folder, name)) for name in ("run.json", "job.json"))
     return [folder, os.path.join(folder, "sources"), ""] if is_run else ["", folder]
 
 

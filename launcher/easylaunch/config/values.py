@@ -182,10 +182,11 @@ def _mapping(value: Any, hints: tuple[Any, ...]) -> dict[Any, Any]:
     if isinstance(value, Words | str) and "".join(value).lower() == "none":
         return {}
     if isinstance(value, Words) and all("=" in word for word in value):
-        pairs = (word.rsplit("=", 1) for word in value)
+        pairs = (word.split("=", 1) if hints[0] is str else word.rsplit("=", 1) for word in value)  # A pattern has any.
         value = {key: Words(text.split(",") if _is_sequence(hints[1]) else [text]) for key, text in pairs}
     if not isinstance(value, Mapping):
         raise Mismatch("is not a table (as a flag: KEY=VALUE)")
+    value = {key: str(item) if hints[1] is str and type(item) is int else item for key, item in value.items()}
     return {_item(key, hints[0], False): _item(item, hints[1], False) for key, item in value.items()}
 
 

@@ -16,7 +16,7 @@ from typing import Any, NoReturn, Self
 
 from easylaunch.caches import clear_scratch
 from easylaunch.config.units import seconds
-from easylaunch.errors import Error
+from easylaunch.errors import Error, outage_status
 from easylaunch.parallel.hosts import Alert, Ended, Hosts
 from easylaunch.parallel.joining import join, joined_state
 from easylaunch.parallel.membership import membership
@@ -80,7 +80,7 @@ class Job:
         hosts, alert = self.hosts, self._alert_of(error)
         if hosts.count == 1:
             return alert
-        if not isinstance(error, Error) and _LOST_CONTACT.search(str(error)):
+        if _is_lost_contact(error):
             # Process 0 soon knows which one has gone.
             deadline = time.monotonic() + (3 if hosts.is_first else 6)
             while not hosts.alert and time.monotonic() < deadline:
@@ -99,6 +99,7 @@ class Job:
     def _alert_of(self, error: BaseException) -> Alert:
         message = str(error) if hasattr(error, "exit_status") else f"{type(error).__name__}: {error}"
         status = getattr(error, "exit_status", 130 if isinstance(error, KeyboardInterrupt) else 1)
+        status = outage_status() if _is_lost_contact(error) else status
         return Alert(error.host if isinstance(error, Ended) else self.hosts.name, message, status)
 
     def _watch(self) -> None:
@@ -109,7 +110,8 @@ class Job:
             seen, idle, beat = now, idle + _TICK if now is not None and now == seen else 0, beat + 1
             if (limit := self.settings.hang_timeout) and idle >= seconds(limit):
                 advice = "The log has each thread's stack. If it was only slow, raise distributed.hang_timeout."
-                hosts.raise_alert(Alert(hosts.name, f"Nothing has moved for {idle:g} s. {advice}", is_hang=True))
+                fault = f"Nothing has moved for {idle:g} s. {advice}"
+                hosts.raise_alert(Alert(hosts.name, fault, outage_status(), is_hang=True))
             if hosts.count > 1 and beat % 2:
                 with contextlib.suppress(RuntimeError):
                     self._beat(beat)
@@ -122,7 +124,7 @@ class Job:
         if not self._all_came and beat * _TICK > seconds(self.settings.start_timeout):
             if absent := set(range(self.hosts.count)) - self.hosts.posted("beats").keys():
                 fault = f"Process {min(absent)} has not come within distributed.start_timeout. Look at its output."
-                self.hosts.raise_alert(Alert(self.hosts.name, fault))
+                self.hosts.raise_alert(Alert(self.hosts.name, fault, outage_status()))
             self._all_came = True
         if self.hosts.is_first:
             for index, value in self.hosts.posted("beats").items():
@@ -134,7 +136,7 @@ class Job:
     def _silent(self, limit: float) -> Alert | None:
         for (name, _), heard in list(self._beats.values()):
             if time.monotonic() - heard > limit:
-                return Alert(name, _SILENT)
+                return Alert(name, _SILENT, outage_status())
         return None
 
     def _wind_up(self, alert: Alert) -> None:
@@ -169,6 +171,10 @@ class Job:
                 self._all_have("gone") if self.hosts.is_first else self.hosts.post("gone", True)
             time.sleep(_TICK * self.hosts.is_first)
         os._exit(alert.exit_status)
+
+
+def _is_lost_contact(error: BaseException) -> bool:
+    return not isinstance(error, Error) and bool(_LOST_CONTACT.search(str(error)))
 
 
 def _stacks() -> str:

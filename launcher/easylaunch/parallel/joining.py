@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from easylaunch.config.units import seconds
-from easylaunch.errors import ConfigError, TrainingError
+from easylaunch.errors import ConfigError, MeetingError
 from easylaunch.parallel.membership import Membership
 from easylaunch.parallel.settings import Distributed
 
@@ -39,7 +39,7 @@ def join(member: Membership, settings: Distributed, say: Callable[[str], None], 
     limit = seconds(settings.start_timeout)
     deadline, (host, _, port) = time.monotonic() + limit, (member.coordinator or "").rpartition(":")
     advice = "Check that every process has started and can reach it, or raise distributed.start_timeout."
-    late = TrainingError(f"Not all processes have met at {member.coordinator or 'worker 0'} in {limit:g} s. {advice}")
+    late = MeetingError(f"Not all processes have met at {member.coordinator or 'worker 0'} in {limit:g} s. {advice}")
     if member.count:
         say(f"Process {member.index} of {member.count} ({member.source}) meets the others at {member.coordinator}.")
     while member.index and not _listens(host.strip("[]"), int(port)):
@@ -79,8 +79,11 @@ def join(member: Membership, settings: Distributed, say: Callable[[str], None], 
         raise late
     stuck.clear()
     if error := joined.exception():
+        fault = f"The processes cannot be joined ({str(error).splitlines()[0]})"
+        if isinstance(error, jax.errors.JaxRuntimeError):  # As when the coordinator is an earlier attempt's.
+            raise MeetingError(f"{fault} Start them all again.") from error
         early = "A recipe may use JAX only inside `create`." if "before any JAX" in str(error) else "Set distributed.*."
-        raise ConfigError(f"The processes cannot be joined ({str(error).splitlines()[0]}) {early}") from error
+        raise ConfigError(f"{fault} {early}") from error
 
 
 def _listens(host: str, port: int) -> bool:

@@ -42,7 +42,9 @@ def membership(settings: Distributed, environment: Environment = os.environ) -> 
         raise ConfigError(f"{found.source} does not say enough to join the other processes. Set {', '.join(missing)}.")
     if (found.index or 0) >= (found.count or 0):
         raise ConfigError(f"distributed.process_id {found.index} is not below {found.count}. Count from 0.")
-    return replace(found, devices=settings.local_device_ids or (found.seat and _gpus(environment, *found.seat)) or None)
+    return replace(
+        found, devices=settings.local_device_ids or (found.seat and gpus_of(*found.seat, environment)) or None
+    )
 
 
 def is_first_launched() -> bool:
@@ -57,7 +59,7 @@ def _numbers(environment: Environment, *names: str) -> list[int] | None:
     return list(map(int, values)) if all(value.isdecimal() for value in values) else None
 
 
-def _port(number: int) -> int:
+def port_for(number: int) -> int:
     return 61440 + number % 4096  # Above those that Linux hands out by itself.
 
 
@@ -73,10 +75,10 @@ def _slurm(environment: Environment) -> Membership | None:
     per_node = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
     tasks = [int(number) for number, times in per_node for _ in range(int(times or 1))]
     on_node = _numbers(environment, "SLURM_GPUS_ON_NODE") or [0]
-    is_bound = "SLURM_GPUS_PER_TASK" in environment or _visible_gpus(environment) < on_node[0]
+    is_bound = "SLURM_GPUS_PER_TASK" in environment or visible_gpus(environment) < on_node[0]
     sharers = 1 if is_bound or node >= len(tasks) else tasks[node]
     seat = local_index % sharers, sharers
-    return Membership("Slurm", f"{first_node}:{_port(job + 1021 * step)}", count, index, seat=seat)
+    return Membership("Slurm", f"{first_node}:{port_for(job + 1021 * step)}", count, index, seat=seat)
 
 
 def _open_mpi(environment: Environment) -> Membership | None:
@@ -89,7 +91,7 @@ def _open_mpi(environment: Environment) -> Membership | None:
     host = "127.0.0.1" if local_count == count else launcher and launcher[1]
     job = int("".join(re.findall(r"\d", environment.get("PMIX_NAMESPACE", ""))) or 0)
     seat = local_index, local_count
-    return Membership("Open MPI", f"{host}:{_port(job % 4093)}" if host else None, count, index, seat=seat)
+    return Membership("Open MPI", f"{host}:{port_for(job % 4093)}" if host else None, count, index, seat=seat)
 
 
 def _tpu(environment: Environment) -> Membership | None:
@@ -101,15 +103,15 @@ def _tpu(environment: Environment) -> Membership | None:
     return Membership("the TPU VM") if has_others or environment.get("MEGASCALE_NUM_SLICES", "1") != "1" else None
 
 
-def _visible_gpus(environment: Environment) -> int:
+def visible_gpus(environment: Environment = os.environ) -> int:
     if (listed := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
         return len(list(filter(None, listed.split(","))))
     return sum(bool(re.fullmatch(r"nvidia\d+", name)) for name in os.listdir("/dev"))
 
 
-def _gpus(environment: Environment, index: int, sharers: int) -> tuple[int, ...] | None:
+def gpus_of(index: int, sharers: int, environment: Environment = os.environ) -> tuple[int, ...] | None:
     """Processes that see the same GPUs split them. One that sees too few for that has been given its own."""
-    if (visible := _visible_gpus(environment)) < sharers:
+    if (visible := visible_gpus(environment)) < sharers:
         return tuple(range(visible)) or None
     if visible % sharers:
         raise ConfigError(

@@ -35,18 +35,23 @@ def load_runs(locations: Sequence[str], warn: Callable[[str], None]) -> list[Run
     found, faults = {}, []
     for location in locations:
         try:
-            found[RunFolder(location).location] = RunFolder.of_run(location)
-        except RunError as error:
-            faults.append(error)
+            places = [run.location for run in RunFolder(location).runs_inside()] or [location]
+        except RunError:
+            places = [location]
+        for place in places:
+            try:
+                found[RunFolder(place).location] = RunFolder.of_run(place)
+            except RunError as error:
+                faults.append(error)
     if not (folders := list(found.values())):
         raise faults[0]
     for fault in faults:
         warn(str(fault))
-    places = {folder: "/" + folder.location.lstrip("/") for folder in folders}
-    shared = os.path.commonpath(list(map(os.path.dirname, places.values())))
+    paths = {folder: "/" + folder.location.lstrip("/") for folder in folders}
+    shared = os.path.commonpath(list(map(os.path.dirname, paths.values())))
     return [
         RunView(
-            os.path.relpath(places[folder], shared),
+            os.path.relpath(paths[folder], shared),
             folder.record() or {},
             dict(_flat(folder.saved_config())),
             read_metrics(folder),
@@ -76,9 +81,22 @@ def _results(run: RunView) -> dict[str, str]:
     }
 
 
+def ranking(runs: list[RunView]) -> tuple[str, list[RunView], list[RunView]]:
+    """The measure, the runs that have it from the best down, and the rest."""
+    by_eval = any(run.curve("eval/loss")[1] for run in runs)
+    scores = [run.curve("eval/loss")[1] if by_eval else run.curve("train/loss")[1][-1:] for run in runs]
+    order = sorted((min(score), index) for index, score in enumerate(scores) if score)
+    unscored = [run for run, score in zip(runs, scores, strict=True) if not score]
+    return "best eval/loss" if by_eval else "train/loss", [runs[index] for _, index in order], unscored
+
+
 def table(runs: list[RunView]) -> list[list[str]]:
-    """A column for each run. The rows are the settings that differ, and then the results."""
+    """A column for each run, the best first. The rows are the settings that differ, and then the results."""
+    measure, ranked, unscored = ranking(runs)
+    runs = ranked + unscored
     rows = [["run", *(run.name for run in runs)]]
+    if len(runs) > 1:
+        rows.append([f"rank by {measure}", *map(str, range(1, len(ranked) + 1)), *"-" * len(unscored)])
     for key in dict.fromkeys(key for run in runs for key in run.settings):
         values = [run.settings.get(key, "-") for run in runs]
         if any(value != values[0] for value in values):

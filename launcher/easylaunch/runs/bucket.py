@@ -109,6 +109,10 @@ class Bucket:
             name = owner.decode(errors="replace").split("\n")[0]
             raise RunError(f"{self._root.url} has been taken over by {name}. Start a run only once at a time.")
 
+    def is_in_use(self) -> bool | None:
+        """None if that cannot be told: an owner that is killed leaves its name."""
+        return None if self.has(_OWNER) else False
+
     @contextlib.contextmanager
     def claimed(self, refuse: Callable[[str], None]) -> Iterator[None]:
         try:

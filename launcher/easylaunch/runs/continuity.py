@@ -23,7 +23,7 @@ def previous_record(folder: RunFolder, overwrite: bool) -> dict[str, Any] | None
     return record if folder.has(CONFIG) and not overwrite else None
 
 
-def allowed_changes(folder: RunFolder, config: Any, resuming: bool) -> list[Change]:
+def allowed_changes(folder: RunFolder, config: Any, resuming: bool, verb: str) -> list[Change]:
     saved = folder.saved_config()
     found = [change for change in changes(saved, config) if change.key.split(".")[0] not in ("run_dir", "distributed")]
     gone = {name: hook for name, hook in saved.get("hooks", {}).items() if name not in config.hooks}
@@ -41,7 +41,7 @@ def allowed_changes(folder: RunFolder, config: Any, resuming: bool) -> list[Chan
         offer = (
             f"  to start from its weights: --train.fork_from {run}, with another --run-dir"
             if fixed
-            else f"  to go on with the change:  easylaunch resume {run} {flags}"
+            else f"  to go on with the change:  easylaunch {verb} {run} {flags}"
         )
         lines = [
             f"{folder} holds a run with other settings:",
@@ -49,7 +49,7 @@ def allowed_changes(folder: RunFolder, config: Any, resuming: bool) -> list[Chan
             "Choose:",
             offer,
         ]
-        note = f" (`easylaunch resume {run}` goes on with it as it is)" if fixed else ""
+        note = f" (`easylaunch {verb} {run}` goes on with it as it is)" if fixed else ""
         lines += [f"  to keep both:              another --run-dir{note}", "  to replace that run:       --overwrite"]
         raise RunError("\n".join(lines))
     return found

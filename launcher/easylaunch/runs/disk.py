@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from easylaunch.errors import StorageError
-from easylaunch.runs.lock import locked
+from easylaunch.runs.lock import is_locked, locked
 
 _REMOVED = ".removed"
 
@@ -83,6 +83,10 @@ class Disk:
 
     def take_over(self) -> None:
         """The lock has kept others out."""
+
+    def is_in_use(self) -> bool | None:
+        """None if that cannot be told."""
+        return is_locked(self.path / ".lock")
 
     @contextlib.contextmanager
     def claimed(self, refuse: Callable[[str], None]) -> Iterator[None]:

@@ -21,7 +21,7 @@ from easylaunch.runs.disk import Disk
 FORMAT_VERSION = 1
 RECORD, CONFIG, METRICS, LOG = "run.json", "config.toml", "metrics.jsonl", "train.log"
 CHECKPOINTS, TENSORBOARD, SOURCES, TOKENIZER = "checkpoints", "tensorboard", "sources", "tokenizer"
-PREPARED, PROCESSES = "prepared", "processes"
+PREPARED, PROCESSES, JOB = "prepared", "processes", "job"
 OUTPUTS = (CHECKPOINTS, METRICS, TENSORBOARD, LOG, PREPARED, PROCESSES)
 INPUTS = (CONFIG, SOURCES, TOKENIZER)
 
@@ -45,7 +45,7 @@ class RunFolder:
         self._files = _bucket(self.location) if self.is_remote else Disk(self.location)
         self.has, self.names, self.write = self._files.has, self._files.names, self._files.write
         self.remove, self.move, self.local = self._files.remove, self._files.move, self._files.local
-        self.upload, self.take_over = self._files.upload, self._files.take_over
+        self.upload, self.take_over, self.is_in_use = self._files.upload, self._files.take_over, self._files.is_in_use
         self._updating = threading.Lock()
 
     @classmethod
@@ -54,6 +54,8 @@ class RunFolder:
         folder = cls(location)
         if folder.record() is not None and folder.has(CONFIG):
             return folder
+        if folder.has(JOB):
+            raise RunError(f"{folder} was submitted, but has not begun to train. See `easylaunch status`.")
         if "@" in os.path.basename(location) and cls(location.rsplit("@", 1)[0]).has(RECORD):
             raise RunError(f"{folder} names a checkpoint, not a run. To start from it, train with --train.fork_from.")
         raise RunError(f"{folder} is not a run: it has no {RECORD} with a {CONFIG}. Give a folder that `train` made.")
@@ -97,6 +99,16 @@ class RunFolder:
         with self._updating:
             record = {"format_version": FORMAT_VERSION, **(self.record() or {}), **facts}
             self.write(RECORD, json.dumps(record, indent=2, default=str).encode() + b"\n")
+
+    def recipes(self) -> list[str]:
+        return [name for name, source in (self.record() or {}).get("sources", {}).items() if source["recipe"]]
+
+    def runs_inside(self) -> list["RunFolder"]:
+        """This folder if it is a run, or else the runs in it, as those of a sweep are."""
+        if self.has(RECORD):
+            return [self]
+        inner = (RunFolder(f"{self.location}/{name}") for name in self.names(""))
+        return [folder for folder in inner if folder.has(RECORD)]
 
     def saved_config(self) -> dict[str, Any]:
         """As plain TOML, so none of the run's code is run."""

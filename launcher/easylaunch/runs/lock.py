@@ -31,6 +31,16 @@ def locked(path: Path, on_busy: Callable[[str], None]) -> Iterator[None]:
             return
 
 
+def is_locked(path: Path) -> bool | None:
+    """None on a file system that has no locks."""
+    try:
+        with open(path) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return None if error.errno in _UNSUPPORTED else isinstance(error, BlockingIOError)
+    return False
+
+
 def _acquire(file: IO[str], on_busy: Callable[[str], None]) -> None:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -4,6 +4,7 @@ Of several processes, only the first begins. The others write nothing but their 
 """
 
 import contextlib
+import os
 import secrets
 import threading
 from dataclasses import dataclass, field
@@ -14,12 +15,12 @@ from easylaunch.config.identity import Change
 from easylaunch.config.merge import Resolved
 from easylaunch.config.render import to_toml
 from easylaunch.context import Context
-from easylaunch.errors import Error, RunError, TrainingError
+from easylaunch.errors import JOB_VARIABLE, Error, RunError, TrainingError
 from easylaunch.hub.pretrained import pinned
 from easylaunch.parallel.hosts import Alert
 from easylaunch.runs import checkpoints, provenance
 from easylaunch.runs.continuity import allowed_changes, check_content, previous_record
-from easylaunch.runs.folder import CONFIG, INPUTS, LOG, OUTPUTS, PROCESSES, RECORD, TOKENIZER, RunFolder
+from easylaunch.runs.folder import CONFIG, INPUTS, JOB, LOG, OUTPUTS, PROCESSES, RECORD, TOKENIZER, RunFolder
 from easylaunch.runs.sources import Sources
 from easylaunch.schema import Config
 
@@ -44,9 +45,12 @@ class Visit:
     _ending: threading.Lock = field(default_factory=threading.Lock)
 
     @classmethod
-    def open(cls, folder: RunFolder, resolved: Resolved[Config], *, overwrite: bool, resuming: bool) -> "Visit":
+    def open(
+        cls, folder: RunFolder, resolved: Resolved[Config], *, overwrite: bool, resuming: bool, verb: str = "resume"
+    ) -> "Visit":
+        """`verb`: the command to offer for going on with changed settings."""
         previous = previous_record(folder, overwrite)
-        changes = allowed_changes(folder, resolved.config, resuming) if previous else []
+        changes = allowed_changes(folder, resolved.config, resuming, verb) if previous else []
         steps = checkpoints.saved_steps(folder) if previous else []
         return cls(folder, resolved, previous, changes, Sources(resolved, folder), steps)
 
@@ -109,7 +113,7 @@ class Visit:
                 self._write_start(context, step, facts)
             hosts.share("begin")
             for name in self.folder.names("") if self.folder.is_remote and context.config.hooks else ():
-                if name not in (*OUTPUTS, *INPUTS, RECORD) and not name.startswith("."):
+                if name not in (*OUTPUTS, *INPUTS, RECORD, JOB) and not name.startswith("."):
                     self.folder.local(name)  # A hook finds the files that it has written before.
             context.log.also_to(self.folder.local(LOG if hosts.is_first else f"{PROCESSES}/{hosts.index}.log"))
         except OSError as error:
@@ -140,6 +144,7 @@ class Visit:
             error=None,
             reopened_at=self.reopened_at,
             id=previous.get("id") or secrets.token_hex(6),
+            job=os.environ.get(JOB_VARIABLE),
             content=self.content,
             choices=context.choices,
             revisions=context.revisions,
@@ -157,18 +162,24 @@ class Visit:
     def _set_aside(self) -> None:
         """A run that is overwritten stays until the new one has made a step. A kill part-way leaves none to resume."""
         self.folder.remove(_REPLACED)
-        for name in filter(self.folder.has, (*OUTPUTS, *INPUTS, RECORD)):
+        found = list(filter(self.folder.has, (*OUTPUTS, *INPUTS, RECORD)))
+        if found == [RECORD] and self.folder.has(JOB):  # Only the note that it is queued.
+            return
+        for name in found:
             if (self.folder.path / name).is_symlink():
                 self.folder.remove(name)
             else:
                 self.folder.move(name, f"{_REPLACED}/{name}")
 
     def _take_back(self) -> None:
+        job = (self.folder.record() or {}).get("job")
         for name in (*OUTPUTS, *INPUTS, RECORD):
             self.folder.remove(name)
         for name in self.folder.names(_REPLACED):
             self.folder.move(f"{_REPLACED}/{name}", name)
         self.folder.remove(_REPLACED)
+        if job and not self.folder.has(RECORD):
+            self.folder.update(status="failed", job=job)
 
     def settle(self) -> None:
         self.settled = True

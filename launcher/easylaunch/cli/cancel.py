@@ -1,0 +1,20 @@
+"""easylaunch cancel"""
+
+from dataclasses import dataclass
+
+from easylaunch.cli.arguments import Positional
+from easylaunch.cli.submit import say
+
+
+@dataclass
+class Cancel:
+    """Let jobs save, and stop them for good. Submitting one again goes on from there."""
+
+    runs: Positional[tuple[str, ...]]
+    """Runs, or folders of runs."""
+
+    def __call__(self) -> None:
+        from easylaunch.jobs.cancelling import cancel
+        from easylaunch.jobs.submission import runs_at
+
+        cancel([run for location in self.runs for run in runs_at(location)], say)

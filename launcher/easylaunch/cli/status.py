@@ -1,0 +1,66 @@
+"""easylaunch status"""
+
+import json
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from easylaunch.cli.arguments import Positional
+from easylaunch.config.units import shown_path
+from easylaunch.errors import Error, RunError
+from easylaunch.runs.folder import RunFolder
+
+
+@dataclass
+class Status:
+    """List runs with their state, step, loss, speed and time left. The scheduler is asked."""
+
+    runs: Positional[tuple[str, ...]] = ()
+    """Runs, or folders of runs. By default those in ./runs, and those submitted from this machine."""
+    json: bool = False
+    """Print JSON: an object for one run that is named, and else a list."""
+
+    def __call__(self) -> None:
+        from easylaunch.jobs.submission import Submission, runs_at
+        from easylaunch.reporting.comparison import table_text
+        from easylaunch.storage import each
+
+        named = [run for location in self.runs for run in runs_at(location)]
+        folders = named or [*RunFolder("runs").runs_inside(), *Submission.submitted_here()]
+        found = list(filter(None, each(self._summary, {run.real_location: run for run in folders}.values())))
+        if self.json:
+            is_one = [run.location for run in named] == [RunFolder(one).location for one in self.runs[:1]] != []
+            return print(json.dumps(found[0] if is_one else found, indent=2))
+        if not found:
+            return print("There is no run in ./runs, and none was submitted from here.", file=sys.stderr)
+        print(table_text([["run", "status", "step", "loss", "tokens/s", "left", "job"], *map(_row, found)]))
+        for one in found:
+            if one["note"]:
+                print(f"{shown_path(one['run_dir'])}: {one['note']}")
+
+    def _summary(self, run: RunFolder) -> dict[str, Any] | None:
+        from easylaunch.jobs.standing import summary
+
+        try:
+            found = summary(run)
+        except Error as error:
+            if len(self.runs) == 1 and run.location == RunFolder(self.runs[0]).location:
+                raise
+            print(f"warning: {error}", file=sys.stderr)
+            return None
+        if found is None and self.runs:
+            raise RunError(f"{run} is not a run, and none was submitted there. `easylaunch status` lists them.")
+        return found
+
+
+def _row(run: dict[str, Any]) -> list[str]:
+    from easylaunch.reporting import figures
+
+    shown = {"loss": "{:.4f}".format, "tokens_per_s": figures.count, "seconds_left": figures.duration}
+    return [
+        shown_path(run["run_dir"]),
+        run["status"],
+        f"{run['step']}/{run['total_steps']}" if run["total_steps"] else "-",
+        *("-" if run[key] is None else show(run[key]) for key, show in shown.items()),
+        f"{run['target']} {run['job']}" if run["target"] else "-",
+    ]

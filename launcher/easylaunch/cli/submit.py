@@ -1,0 +1,66 @@
+"""easylaunch submit"""
+
+import shlex
+import sys
+from dataclasses import dataclass
+
+from easylaunch.cli.arguments import Layers, Positional
+from easylaunch.config.units import Count
+from easylaunch.errors import UsageError
+from easylaunch.loading import resolve, resolve_run
+from easylaunch.runs.folder import RunFolder
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+@dataclass
+class Submit:
+    """Submit a run as a batch job that restarts until it is done. Each run's folder is printed."""
+
+    layers: Layers
+    run: Positional[str | None] = None
+    """Go on from this run's saved config, as `resume` does."""
+    dry_run: bool = False
+    """Print what would be sent, and do nothing."""
+    overwrite: bool = False
+    """Replace the run that the folder holds."""
+    sweep: tuple[str, ...] = ()
+    """KEY=A,B: make a run for each value. Several of these make one for each combination."""
+    max_parallel: Count | None = None
+    """How many runs of a sweep run at once. By default 4 on Slurm and Kubernetes, and else 1."""
+
+    def __call__(self) -> None:
+        if self.run and self.run.endswith((".toml", ".py")):
+            raise UsageError(f"unexpected argument {self.run!r}. Did you mean --config {self.run}?")
+        if self.run and (self.sweep or self.overwrite):
+            raise UsageError("RUN goes on as it is, so --sweep and --overwrite do not apply. Give --config instead.")
+        if self.max_parallel and not self.sweep:
+            raise UsageError("--max-parallel is for a sweep. Add --sweep KEY=A,B, or remove it.")
+        self._sweep() if self.sweep else self._one()
+
+    def _one(self) -> None:
+        files, flags = self.layers.files, self.layers.flags
+        resolved = resolve_run(RunFolder.of_run(self.run), files, flags) if self.run else resolve(files, flags)
+        from easylaunch.jobs import submitting
+
+        for notice in resolved.notices:
+            say(notice)
+        replaces = submitting.replaced_run(resolved) if self.overwrite and not self.dry_run else None
+        job = submitting.checked(resolved, resuming=bool(self.run), replaces=replaces)
+        if self.dry_run:
+            return print(job.target.preview(), end="")
+        if submitting.submit(resolved, job, self.overwrite, say):
+            say(f"To follow it: easylaunch logs {shlex.quote(str(job.run))} --follow")
+        print(job.run.location)
+
+    def _sweep(self) -> None:
+        from easylaunch.jobs.sweeps import Sweep, members
+
+        runs = members(self.sweep, lambda values: resolve(self.layers.files, [*self.layers.flags, *values]))
+        sweep = Sweep(runs, self.max_parallel, self.overwrite, self.dry_run)
+        if self.dry_run:
+            return print(*(job.target.preview() for job in sweep.jobs), sep="---\n", end="")
+        sweep.submit(say)
+        print(*(job.run.location for job in sweep.jobs), sep="\n")

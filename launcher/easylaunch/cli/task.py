@@ -1,0 +1,53 @@
+"""easylaunch task"""
+
+import json
+import os
+from dataclasses import dataclass
+
+from easylaunch.cli.arguments import Layers, Positional
+from easylaunch.cli.train import conclude
+from easylaunch.config.tree import with_value
+from easylaunch.errors import JOB_VARIABLE, UsageError
+from easylaunch.loading import resolve_saved
+from easylaunch.parallel.membership import gpus_of, visible_gpus
+from easylaunch.runs.folder import RunFolder
+
+
+@dataclass
+class Task:
+    """Run one process of a submitted job. The scripts that `submit` writes call this."""
+
+    job: Positional[str]
+    """The folder of the job's frozen files."""
+    layers: Layers
+    slot: str = "0/1"
+    """I/N: the job has part I of N of this host's GPUs."""
+    seat: str = "0/1"
+    """I/N: this process has part I of N of the job's."""
+
+    def __call__(self) -> int:
+        folder = RunFolder(self.job)
+        order = json.loads(folder.read("job.json"))
+        os.environ[JOB_VARIABLE] = order["name"]
+        if part := _part("--slot", self.slot):
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[one] if visible[0] else str(one) for one in part)
+        overrides = {"distributed": {"local_device_ids": part}} if (part := _part("--seat", self.seat)) else None
+        resolved = resolve_saved(folder, order["recipes"], self.layers.files, self.layers.flags, overrides)
+        resolved.config = with_value(resolved.config, ("run_dir",), order["run_dir"])
+        resolved.recipes += [str(folder.path / name) for name in order["recipes"]]
+        from easylaunch.launch import launch
+
+        replaces = order.get("replaces")
+        overwrite = bool(replaces) and (RunFolder(order["run_dir"]).record() or {}).get("id") == replaces
+        return conclude(launch(resolved, overwrite=overwrite, resuming=order["resuming"]))
+
+
+def _part(flag: str, text: str) -> tuple[int, ...] | None:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise UsageError(f"{flag} {text} is not I/N, with I below N.")
+    if visible_gpus() % int(count):
+        advice = "Change submit.processes, or a sweep's --max-parallel."
+        raise UsageError(f"This host's {visible_gpus()} GPUs cannot be split in {count}. {advice}")
+    return gpus_of(int(index), int(count)) if int(count) > 1 else None

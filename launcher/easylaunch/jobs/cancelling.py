@@ -1,0 +1,42 @@
+"""Stops jobs for good."""
+
+import time
+from collections.abc import Callable
+
+from easylaunch.config.units import seconds
+from easylaunch.errors import RunError, SubmitError
+from easylaunch.jobs.standing import job_standing, standing_of
+from easylaunch.jobs.submission import CANCELLED, Submission
+from easylaunch.runs.folder import RunFolder
+
+
+def cancel(runs: list[RunFolder], say: Callable[[str], None]) -> None:
+    """Returns when they have saved and gone. All are marked first, so that none of a sweep takes another's turn."""
+    live = []
+    for job in map(Submission, runs):
+        if job.exists and job_standing(job).is_live:
+            live.append(job)
+        elif (standing := standing_of(job.run)) is None:
+            raise RunError(f"{job.run} is not a run, and none was submitted there. `easylaunch status` lists them.")
+        elif standing.is_live:
+            raise RunError(f"{job.run} was not started by submit. Press Ctrl-C there, or send it SIGTERM.")
+        else:
+            say(f"{job.run} is {standing.status} already.")
+    for job in live:
+        job.folder.write(CANCELLED, b"")
+        say(f"{job.run} has up to {seconds(job.target.settings.grace):g} s to save.")
+    started = time.monotonic()
+    while live := [job for job in live if not _has_ended(job, time.monotonic() - started, say)]:
+        time.sleep(1)
+
+
+def _has_ended(job: Submission, waited: float, say: Callable[[str], None]) -> bool:
+    is_late = waited > seconds(job.target.settings.grace)
+    if not job.state().get("held"):
+        job.target.stop(force=is_late)
+    if (standing := job_standing(job)).status == "unknown" and is_late:
+        raise SubmitError(f"{job.run} is marked as cancelled, but may still be running: {standing.note}")
+    if not standing.is_live:
+        job.record_status("cancelled")
+        say(f"{job.run} is {(standing_of(job.run) or standing).status}.")
+    return not standing.is_live

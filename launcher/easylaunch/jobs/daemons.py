@@ -1,0 +1,36 @@
+"""Detached processes on this machine. Each holds a lock for as long as it lives, which is how others can tell."""
+
+import fcntl
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from easylaunch.runs.lock import is_locked
+
+
+def is_alive(folder: Path, role: str) -> bool:
+    return bool(is_locked(folder / f"{role}.lock"))
+
+
+def spawn(folder: Path, role: str, *arguments: str) -> bool:
+    """Runs the module `role` of this package, unless it runs already. What it prints goes to `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / f"{role}.lock", "a+") as lock, open(folder / f"{role}.log", "ab") as log:
+        if is_alive(folder, role):
+            return False
+        fcntl.flock(lock, fcntl.LOCK_EX)  # The child inherits it, so there is no moment without.
+        command = [sys.executable, "-P", "-m", f"easylaunch.jobs.{role}", *arguments]
+        # Through a shell that leaves at once, so that no caller is left with a child to reap.
+        started = subprocess.run(
+            ["sh", "-c", '"$@" >&2 & echo $!', "sh", *command],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            pass_fds=[lock.fileno()],
+            start_new_session=True,
+            check=True,
+        )
+        os.truncate(lock.fileno(), 0)
+        lock.write(started.stdout.decode())
+    return True

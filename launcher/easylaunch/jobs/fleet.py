@@ -1,0 +1,230 @@
+"""Hosts that have no scheduler: all that they offer is a shell. A watcher on this machine stands in for one.
+
+Each request is a script on the standard input of `bash -s`, so no login shell parses it and no command line shows it.
+"""
+
+import base64
+import io
+import os
+import socket
+import tarfile
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from shlex import join, quote
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from easylaunch.errors import SubmitError, UsageError
+from easylaunch.jobs import daemons, shell
+from easylaunch.jobs.target import Standing, Target, client, verdict
+
+T = TypeVar("T")
+
+RUNNING = "running"
+WATCHER = "watcher"
+_UNSEEN_SECONDS = 900
+"""A watcher on another machine that has not written for so long is taken for dead."""
+_CACHE = '"${EASYLAUNCH_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/easylaunch}"'
+
+
+class Process(NamedTuple):
+    status: int | str | None
+    """RUNNING, its exit status, or None if it has vanished."""
+    printed: bytes
+
+
+class Gone(Exception):
+    """The hosts have been taken away."""
+
+
+class Pending(Exception):
+    """The hosts are not there yet."""
+
+
+def on_each(call: Callable[[int], T], hosts: Iterable[int]) -> dict[int, T | SubmitError]:
+    def attempt(host: int) -> T | SubmitError:
+        try:
+            return call(host)
+        except SubmitError as error:
+            return error
+
+    with ThreadPoolExecutor(16) as pool:
+        return dict(zip(hosts := list(hosts), pool.map(attempt, hosts), strict=True))
+
+
+class Fleet(Target):
+    at_once = 1
+    per_host = 1
+    patience: float | None = None
+    """Hosts that are paid for are given up when none has answered for so many seconds."""
+    extras: ClassVar[tuple[str, ...]] = ()
+    """What an install needs for these hosts."""
+    shares_gpus: ClassVar = True
+    """Whether the runs of a sweep are on the same hosts."""
+
+    @abstractmethod
+    def hosts(self) -> list[str]: ...
+
+    @abstractmethod
+    def command(self, host: int) -> list[str]:
+        """It runs `bash -s` there."""
+
+    @abstractmethod
+    def coordinator(self) -> str:
+        """The address at which the other hosts reach the first."""
+
+    @abstractmethod
+    def python(self) -> str | None:
+        """None to install one."""
+
+    def acquire(self) -> None:
+        """Asks for the hosts, anew if they are `Gone`."""
+
+    def confirm(self) -> None:
+        """Raises Pending, Gone, or UsageError if the hosts will never come."""
+
+    def release(self) -> None:
+        """Gives back what `acquire` has made."""
+
+    def left_running(self) -> str | None:
+        """What costs money until `release`, and how to end that by hand."""
+        return None
+
+    def process_names(self) -> list[str]:
+        return [host for host in self.hosts() for _ in range(self.per_host)]
+
+    def processes_of(self, host: int) -> range:
+        return range(host * self.per_host, (host + 1) * self.per_host)
+
+    def _request(self, host: int, calls: list[str]) -> str:
+        root = quote(str(self.submission.home)) if self.shares_disk else f"{_CACHE}/jobs/{self.submission.name}"
+        # bash reads the whole of the braces first, so what follows them is left for `receive`.
+        return "\n".join(
+            ["{", f"place={root}/host-{host}", shell.part("requests"), *calls, "answer done", "exit 0", "}\n"]
+        )
+
+    def _ask(self, host: int, calls: list[str], given: bytes = b"") -> list[list[str]]:
+        """The words of each answer."""
+        try:
+            said = client(self.command(host), os.fsencode(self._request(host, calls)) + given, timeout=180)
+        except SubmitError as error:
+            raise SubmitError(f"{self.hosts()[host]}: {error}") from None
+        lines = said.decode(errors="replace").splitlines()
+        answers = [line.split()[1:] for line in lines if line.startswith("@easylaunch ")]
+        if answers[-1:] != [["done"]]:
+            raise SubmitError(f"{self.hosts()[host]}: the connection ended before the host had answered.")
+        return answers[:-1]
+
+    def missing(self, host: int, paths: list[str]) -> list[str]:
+        return [paths[int(words[0])] for words in self._ask(host, [join(["missing", *paths])])]
+
+    def _host_script(self, host: int) -> str:
+        job, processes, python = self.submission, self.processes_of(host), self.python()
+        flags = [f"--slot {slot}"] if (slot := job.state().get("slot")) and self.shares_gpus else []
+        flags += [f'--seat "$((easylaunch_process % {self.per_host}))/{self.per_host}"'] * (self.per_host > 1)
+        flags += shell.meeting(job, len(self.process_names()), '"$easylaunch_process"')
+        head = [f"directory={quote(job.order['directory'])}", f"easylaunch_processes=({join(map(str, processes))})"]
+        if python is None:
+            return shell.script(job, head, [shell.install(job, self.extras)], flags, ["install", "host"])
+        if self.shares_disk:
+            return shell.script(job, head, [shell.use(python)], flags, ["host"])
+        unpack = 'easylaunch_unpack "$easylaunch_attempt/package"'
+        return shell.script(job, head, [shell.use(python), unpack], flags, ["unpack", "host"])
+
+    def _starting(self, *arguments: str) -> list[str]:
+        return [join(["receive", *self.settings.secrets]), join(["start", *arguments])]
+
+    def launch(self, host: int, attempt: str, address: str) -> None:
+        files = {f"files/{name}": content for name, content in self.submission.files.items()}
+        with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+            for name, content in (files | {"host.sh": os.fsencode(self._host_script(host))}).items():
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+        secrets = self.secrets()
+        given = b"".join(os.fsencode(secrets[name]) + b"\0" for name in self.settings.secrets)
+        self._ask(host, self._starting(attempt, address, base64.b64encode(buffer.getvalue()).decode()), given)
+
+    def look(
+        self, host: int, attempt: str, read: Mapping[int, int] | None = None, send: str = ""
+    ) -> dict[int, Process]:
+        """`read` has the bytes of each log that are known already. `send` is a signal."""
+        calls = [join(["signal", send, attempt])] * bool(send)
+        calls += [f"look {quote(attempt)} {one} {read[one] + 1 if read else ''}" for one in self.processes_of(host)]
+        found = {}
+        for number, status, *printed in self._ask(host, calls):
+            ending = int(status) if status.isdecimal() else RUNNING if status == RUNNING else None
+            found[int(number)] = Process(ending, base64.b64decode("".join(printed)))
+        return found
+
+    def discard(self, attempt: str) -> None:
+        """On the hosts that answer."""
+        on_each(lambda host: self._ask(host, [join(["discard", attempt])]), range(len(self.hosts())))
+
+    def preview(self) -> str:
+        parts = [f"# ARCHIVE has host.sh, and {', '.join(self.submission.files)}. Secrets follow each request."]
+        for host, name in enumerate(self.hosts()):
+            request = self._request(host, self._starting("ATTEMPT", "COORDINATOR", "ARCHIVE"))
+            parts.append(f"# The request to {name}\n{join(self.command(host))} <<'REQUEST'\n{request}REQUEST\n")
+            parts.append(f"# Its host.sh\n{self._host_script(host)}")
+        return "\n".join(parts)
+
+    def start(self) -> str:
+        self.acquire()
+        self.watch()
+        return f"Started a detached job on {', '.join(self.hosts())}."
+
+    def watch(self) -> None:
+        self.submission.update(watcher=socket.gethostname(), watched=time.time())
+        daemons.spawn(self.submission.home, WATCHER, self.submission.run.location)
+
+    def is_watched(self) -> bool:
+        state = self.submission.state()
+        if state.get("watcher") == socket.gethostname():
+            return daemons.is_alive(self.submission.home, WATCHER)
+        return time.time() - state.get("watched", 0) < _UNSEEN_SECONDS
+
+    def standing(self) -> Standing:
+        """Takes over from a watcher that has died, if it has left anything running."""
+        is_watched, state = self.is_watched(), self.submission.state()
+        if state.get("ended") and not self.left_running():
+            return Standing(state["ended"], state["note"])
+        if self.shares_disk and state.get("watcher", socket.gethostname()) != socket.gethostname():
+            return Standing("unknown", f"It was started on {state['watcher']}. Ask there.")
+        found = self._seen(state)
+        if is_watched:
+            if (state := self.submission.state()).get("ended"):  # It may have ended meanwhile.
+                return Standing(state["ended"], state["note"], is_ending=bool(self.left_running()))
+            return (
+                found
+                if found.is_live
+                else Standing("queued" if found.status == "stopped" else found.status, is_ending=True)
+            )
+        if found.status not in (RUNNING, "unknown") and not self.left_running():
+            ending = "stopped" if found.status == "queued" else found.status
+            return Standing(ending, "Its processes and its watcher are gone. Submit it again to go on.")
+        self.watch()
+        note = f"Its watcher had died, and is started again. {self.left_running() or ''} {found.note}"
+        return Standing(found.status, note.strip(), is_ending=not found.is_live)
+
+    def _seen(self, state: dict[str, Any]) -> Standing:
+        if state.get("ended"):
+            return Standing(state["ended"], state["note"])
+        try:
+            self.confirm()
+        except (Pending, Gone, UsageError) as wait:
+            return Standing("queued", str(wait))
+        if not state.get("started"):
+            return Standing("queued", state.get("note", ""))
+        # When one process ends, all do. So a few hosts speak for a large slice.
+        answers = on_each(lambda host: self.look(host, state["attempt"]), range(min(len(self.hosts()), 8))).values()
+        statuses = [one.status for answer in answers if isinstance(answer, dict) for one in answer.values()]
+        if not statuses:
+            return Standing("unknown", str(next(iter(answers))))
+        return Standing(
+            RUNNING if RUNNING in statuses else verdict(one for one in statuses if not isinstance(one, str))
+        )
+
+    def stop(self, force: bool) -> None:
+        """The watcher sees the mark, and `standing` sees to it that there is one."""

@@ -1,0 +1,204 @@
+"""A job as an Indexed Job. A headless Service names its pods, and a ConfigMap carries its files."""
+
+import base64
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from easylaunch.config.units import seconds
+from easylaunch.errors import ConfigError, SubmitError
+from easylaunch.jobs import shell
+from easylaunch.jobs.settings import Kubernetes
+from easylaunch.jobs.target import RESTARTED, Standing, Target, client, is_under, refuse_unseen
+
+_LABEL, _INDEX = "easylaunch/job", "batch.kubernetes.io/job-completion-index"
+_MOUNT, _SCRIPT, _PORT = "/easylaunch", "task.sh", 8476
+_CONFIG_MAP_BYTES = 2**20
+
+
+class _Dumper(yaml.SafeDumper):
+    """Kubernetes reads more words as numbers and truth values than PyYAML knows of, such as 1e3 and y."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = None if re.fullmatch(r"[A-Za-z/][\w./-]+", text, re.ASCII) else "|" if "\n" in text else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+class KubernetesJob(Target):
+    shares_disk = False
+    settings: Kubernetes
+
+    def check(self, paths: Mapping[str, list[str]]) -> None:
+        self.require("image")
+        refuse_unseen(paths, self.settings.volumes, "the pods", ", or a path in one of submit.volumes")
+        if (size := sum(map(len, self.submission.files.values()))) > _CONFIG_MAP_BYTES - 2**14:
+            raise ConfigError(f"The job's code takes {size:,} bytes, past a ConfigMap's 1 MiB. Put some in the image.")
+
+    def probe(self, paths: Mapping[str, list[str]]) -> None:
+        """The secrets are the cluster's own."""
+        self._kubectl("version")
+
+    def is_away(self, path: str) -> bool:
+        return bool(mount := is_under(path, self.settings.volumes)) and not os.path.isdir(mount or "")
+
+    def _script(self) -> bytes:
+        job = self.submission
+        flags = shell.meeting(job, self.settings.nodes, '"$JOB_COMPLETION_INDEX"', f"{job.name}-0.{job.name}:{_PORT}")
+        return os.fsencode(
+            shell.script(job, [], [shell.use(self.settings.python or "python3")], flags, ["unpack", "pod"])
+        )
+
+    def _pod(self, keys: dict[str, str]) -> dict[str, Any]:
+        settings, name = self.settings, self.submission.name
+        accelerators = {"nvidia.com/gpu": settings.gpus_per_node, "google.com/tpu": settings.tpus_per_node}
+        resources = {kind: str(count) for kind, count in accelerators.items() if count} | settings.resources
+        items = [{"key": key, "path": path} for path, key in keys.items()]
+        volumes: dict[str, dict[str, Any]] = {
+            _MOUNT: {"configMap": {"name": name, "items": items}},
+            "/dev/shm": {"emptyDir": {"medium": "Memory"}},  # NCCL needs more than a container's 64 MiB.
+        }
+        for path, source in settings.volumes.items():
+            volumes[path] = {"persistentVolumeClaim": {"claimName": source}} if isinstance(source, str) else source
+        container = {
+            "name": "train",
+            "image": settings.image,
+            "command": ["bash", f"{_MOUNT}/{_SCRIPT}"],
+            "env": [
+                {"name": one, "valueFrom": {"secretKeyRef": {"name": settings.secret, "key": one}}}
+                for one in settings.secrets
+            ],
+            "ports": [{"containerPort": port} for port in [_PORT, *[8471] * bool(settings.tpus_per_node)]],
+            "resources": {"requests": resources, "limits": resources},
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": [{"name": f"volume-{index}", "mountPath": path} for index, path in enumerate(volumes)],
+        }
+        return {
+            "restartPolicy": "Never",
+            "subdomain": name,
+            "terminationGracePeriodSeconds": math.ceil(seconds(settings.grace)),
+            "nodeSelector": settings.node_selector,
+            "containers": [container],
+            "volumes": [{"name": f"volume-{index}", **source} for index, source in enumerate(volumes.values())],
+            **settings.pod,
+        }
+
+    def _manifests(self) -> list[dict[str, Any]]:
+        settings, name = self.settings, self.submission.name
+        ours, files = {_LABEL: name}, {_SCRIPT: self._script(), **self.submission.files}
+        keys = {path: f"{index}-{re.sub(r'[^A-Za-z0-9.]+', '-', path)[-60:]}" for index, path in enumerate(files)}
+        texts = {path: content.decode(errors="replace") for path, content in files.items()}
+        texts = {path: text for path, text in texts.items() if text.encode() == files[path]}
+        config_map = {
+            "data": {keys[path]: text for path, text in texts.items()},
+            "binaryData": {keys[path]: base64.b64encode(files[path]).decode() for path in files if path not in texts},
+            "immutable": True,
+        }
+        service = {"clusterIP": "None", "selector": ours, "publishNotReadyAddresses": True}
+        about = {"labels": settings.labels | ours, "annotations": settings.annotations}
+        job = {
+            "completionMode": "Indexed",
+            "completions": settings.nodes,
+            "parallelism": settings.nodes,
+            # Only a pod that has failed is replaced. When one goes, the others exit too, so each counts the restart.
+            "backoffLimitPerIndex": settings.max_restarts,
+            "maxFailedIndexes": 0,
+            "podReplacementPolicy": "Failed",
+            "podFailurePolicy": {
+                "rules": [
+                    {"action": "Count", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+                    {
+                        "action": "FailJob",
+                        "onExitCodes": {"containerName": "train", "operator": "NotIn", "values": list(RESTARTED)},
+                    },
+                ]
+            },
+            "template": {"metadata": about, "spec": self._pod(keys)},
+        }
+        place = {"name": name} | ({"namespace": settings.namespace} if settings.namespace else {})
+        return [
+            {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {**place, "labels": ours}, **config_map},
+            {"apiVersion": "v1", "kind": "Service", "metadata": {**place, "labels": ours}, "spec": service},
+            {"apiVersion": "batch/v1", "kind": "Job", "metadata": {**place, "labels": about["labels"]}, "spec": job},
+        ]
+
+    def preview(self) -> str:
+        return yaml.dump_all(self._manifests(), Dumper=_Dumper, sort_keys=False, width=2**30)
+
+    def _kubectl(self, *arguments: str, given: bytes = b"") -> bytes:
+        known = self.submission.state()
+        place = {key: known.get(key) or getattr(self.settings, key) for key in ("context", "namespace")}
+        return client(["kubectl", *(f"--{key}={value}" for key, value in place.items() if value), *arguments], given)
+
+    def _delete(self, *options: str) -> None:
+        self._kubectl("delete", "job,service,configmap", f"--selector={_LABEL}={self.submission.name}", *options)
+
+    def place(self) -> dict[str, Any]:
+        current = json.loads(self._kubectl("config", "view", "--minify", "--output=json")).get("contexts") or [{}]
+        namespace = self.settings.namespace or current[0].get("context", {}).get("namespace")
+        return {"context": current[0].get("name"), "namespace": namespace}
+
+    def start(self) -> str:
+        if self.standing().is_live:
+            raise SubmitError(f"The Job {self.submission.name} is at work on this run. Delete it first.")
+        self._delete("--cascade=foreground")
+        try:
+            self._kubectl("create", "--validate=strict", "--filename=-", given=self.preview().encode())
+        except SubmitError:
+            self._delete()
+            raise
+        return f"Created the Job {self.submission.name}, with its Service and ConfigMap."
+
+    def _objects(self, kinds: str) -> list[dict[str, Any]]:
+        listing = self._kubectl("get", kinds, f"--selector={_LABEL}={self.submission.name}", "--output=json")
+        return sorted(json.loads(listing)["items"], key=lambda one: one["metadata"]["creationTimestamp"])
+
+    def standing(self) -> Standing:
+        objects = self._objects("jobs,pods")
+        job = next((one for one in objects if one["kind"] == "Job"), None)
+        pods = [one["status"] for one in objects if one["kind"] == "Pod"]
+        phases = {pod.get("phase") for pod in pods}
+        conditions = job["status"].get("conditions", []) if job else []
+        ends = {one["type"]: one for one in conditions if one["status"] == "True"}
+        if "Running" in phases:
+            return Standing("running")
+        if job is None or "deletionTimestamp" in job["metadata"]:
+            return Standing("cancelled", "Its Job has been deleted.", is_ending=job is not None)
+        if failure := ends.get("Failed") or ends.get("FailureTarget"):
+            if failure["reason"] == "PodFailurePolicy":
+                return Standing("failed", failure["message"], is_ending="Failed" not in ends)
+            return Standing("stopped", "submit.max_restarts is used up.", is_ending="Failed" not in ends)
+        if "Complete" in ends:
+            return Standing("finished")
+        waits = [one["state"].get("waiting", {}) for pod in pods for one in pod.get("containerStatuses", [])]
+        waits += [one for pod in pods for one in pod.get("conditions", []) if one.get("reason") == "Unschedulable"]
+        return Standing("queued", next((one.get("message") or one["reason"] for one in waits if one.get("reason")), ""))
+
+    def stop(self, force: bool) -> None:
+        """The kubelet sends SIGTERM, and kills when the grace is over."""
+        self._delete("--cascade=foreground", "--wait=false")
+
+    def process_names(self) -> list[str]:
+        return [f"{self.submission.name}-{index}" for index in range(self.settings.nodes)]
+
+    def log(self, process: int | None) -> bytes:
+        if process is None:
+            return self._kubectl("events", f"--for=job/{self.submission.name}")
+        pods = [one for one in self._objects("pods") if one["metadata"]["annotations"][_INDEX] == str(process)]
+        return b"".join(self._pod_log(one["metadata"]["name"]) for one in pods)
+
+    def _pod_log(self, pod: str) -> bytes:
+        try:
+            return self._kubectl("logs", pod, "--container=train")
+        except SubmitError:  # It has not started, or its node is gone.
+            return b""

@@ -1,0 +1,242 @@
+"""The settings of each place that a job can be submitted to."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any
+
+from easylaunch.config.fields import Convert, OneOf, Settings
+from easylaunch.config.units import Count, Duration, Natural, seconds
+
+if TYPE_CHECKING:
+    from easylaunch.jobs.submission import Submission
+    from easylaunch.jobs.target import Target
+
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET|PRIVATE)_KEY)$", re.IGNORECASE)
+_OWN_DIRECTIVES = re.compile(
+    r"(--(nodes|ntasks|ntasks-per-node|time|signal|array|job-name|no-requeue|wrap)(=|\s|$)|-[NntaJ])"
+)
+
+
+def _line(text: str) -> str:
+    if not text or not text.isprintable():
+        raise ValueError("must be one line of text")
+    return text
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[^\s-]\S*", _line(text)):
+        raise ValueError("is not a name: it has a space, or starts with a dash")
+    return text
+
+
+Line = Annotated[str, Convert("line of text", _line)]
+Name = Annotated[str, Convert("name", _name)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Submit(Settings):
+    """The keys that all targets share."""
+
+    setup: tuple[str, ...] = ()
+    """Shell commands that run on each host before training, in the shell that then starts it."""
+    env: dict[str, str] = field(default_factory=dict)
+    """Environment variables for each host. The values are never expanded."""
+    secrets: tuple[str, ...] = ()
+    """Names of variables, such as HF_TOKEN, whose values reach the job without being written down."""
+    python: Line | None = None
+    """The Python that runs the job. By default the one that submits it; in an image, python3."""
+    max_restarts: Natural = 20
+    """How often the job is started again, after exit status 75 or the loss of a host."""
+    grace: Duration = 300.0
+    """The time that a job gets to save, between the signal to stop and being killed."""
+
+    def problems(self) -> Iterator[str]:
+        for name in self.env:
+            if not _VARIABLE.fullmatch(name):
+                yield f"env has {name!r}, which cannot name a variable. Use letters, digits and _."
+            elif _SECRET.search(name) or name in self.secrets:
+                yield f"env would write {name} into scripts and configs. Export it here, and name it in submit.secrets."
+        if not all(map(_VARIABLE.fullmatch, self.secrets)):  # What was written may be the secret itself.
+            yield "secrets takes the names of variables, such as HF_TOKEN, and no values. Export those here."
+        for key, texts in ("setup", self.setup), ("env", self.env.values()):
+            if any("\0" in text for text in texts):
+                yield f"{key} has a NUL character, which no shell can hold. Remove it."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Local(Submit):
+    """A detached job on this machine."""
+
+    processes: Count = 1
+    """Processes on each host. They split its GPUs."""
+    poll: Duration = 2.0
+    """Time between two looks at the processes."""
+
+    def create(self, submission: "Submission") -> "Target":
+        from easylaunch.jobs.machines import ThisMachine
+
+        return ThisMachine(self, submission)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SSH(Submit):
+    """A detached job on hosts that your own ssh reaches without a prompt."""
+
+    hosts: tuple[Name, ...] = ()
+    """As ssh takes them: a name from ~/.ssh/config, or USER@HOST."""
+    processes: Count = 1
+    """Processes on each host. They split its GPUs."""
+    ssh_flags: tuple[Line, ...] = ()
+    """Further arguments of ssh."""
+    install: bool = False
+    """Make a Python environment on each host, with the versions that are installed here."""
+    poll: Duration = 15.0
+    """Time between two looks at the hosts."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if len(set(self.hosts)) < len(self.hosts):
+            yield "hosts has one host twice. For several processes on a host, set submit.processes."
+        if self.install and self.python:
+            yield "install makes a Python of its own. Remove it, or submit.python."
+
+    def create(self, submission: "Submission") -> "Target":
+        from easylaunch.jobs.machines import SshHosts
+
+        return SshHosts(self, submission)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slurm(Submit):
+    """A batch job, submitted from a machine that shares its disks with the nodes."""
+
+    nodes: Count = 1
+    """Nodes in the job."""
+    gpus_per_node: Natural = 0
+    """GPUs on each."""
+    tasks_per_node: Count = 1
+    """Processes on each. They split its GPUs."""
+    cpus_per_task: Count | None = None
+    """Cores for each process. Many clusters give one unless asked."""
+    time: Duration | None = None
+    """The limit of each allocation; the job is requeued until the run is done. By default the partition's."""
+    grace: Duration | None = None  # type: ignore[assignment]
+    """The time to save: the warning comes this long before the limit. By default 5m, or a quarter of a shorter one."""
+    partition: Line | None = None
+    """Slurm's partition."""
+    account: Line | None = None
+    """The account to charge."""
+    directives: tuple[Line, ...] = ()
+    """Further options of sbatch, as they would follow #SBATCH: "--mem=0"."""
+
+    def derived(self) -> dict[str, Any]:
+        return {"grace": min(300.0, seconds(self.time) / 4) if self.time else 300.0}
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.time and self.grace and seconds(self.grace) >= seconds(self.time):
+            yield "grace is as long as submit.time, so the job would be warned as it starts. Shorten it."
+        if self.grace and seconds(self.grace) > 65535:
+            yield "grace is past the 18 hours that Slurm can count. Shorten it."
+        if self.gpus_per_node % self.tasks_per_node:
+            yield f"tasks_per_node {self.tasks_per_node} cannot split {self.gpus_per_node} GPUs. Use a divisor."
+        for directive in self.directives:
+            if not directive.startswith("-"):
+                yield f'directives has {directive!r}, which is no option. Write it as in "--mem=0".'
+            elif _OWN_DIRECTIVES.match(directive):
+                yield f"directives has {directive!r}, which submit writes itself. Use the keys of [submit]."
+
+    def create(self, submission: "Submission") -> "Target":
+        from easylaunch.jobs.slurm import SlurmJob
+
+        return SlurmJob(self, submission)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TpuVm(Submit):
+    """A Cloud TPU slice, through gcloud."""
+
+    accelerator: Annotated[Name | None, OneOf("slice")] = None
+    """The slice to create, such as v6e-8 or v5p-64. It is deleted when the job ends."""
+    tpu: Annotated[Name | None, OneOf("slice")] = None
+    """In its place, the name of a TPU that exists. That is never deleted."""
+    zone: Name | None = None
+    """Where the TPU is, such as us-east5-b."""
+    project: Name | None = None
+    """By default gcloud's own, as it is when you submit."""
+    spot: bool = False
+    """Create a spot slice, which is cheaper and can be preempted."""
+    runtime: Name | None = None
+    """The VM's software version. By default the one for its generation."""
+    create_flags: tuple[Line, ...] = ()
+    """Further arguments of `queued-resources create`, such as "--network=mine"."""
+    ssh_flags: tuple[Line, ...] = ()
+    """Further arguments of `tpu-vm ssh`, such as "--internal-ip"."""
+    mounts: tuple[Line, ...] = ()
+    """Folders that every worker has once submit.setup has run. Paths under them are not refused."""
+    python: Line | None = None
+    """The Python that runs the job. By default one is installed, with the versions that are installed here."""
+    poll: Duration = 60.0
+    """Time between two looks at the slice."""
+    patience: Duration = 1800.0
+    """How long a slice may be active while its workers do not answer."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        for key in ("spot", "runtime", "create_flags") if self.tpu else ():
+            if getattr(self, key):
+                yield f"{key} is for a slice that is created. Remove it, or give submit.accelerator for submit.tpu."
+
+    def create(self, submission: "Submission") -> "Target":
+        from easylaunch.jobs.tpu import TpuSlice
+
+        return TpuSlice(self, submission)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kubernetes(Submit):
+    """An Indexed Job with one pod for each node, through kubectl."""
+
+    image: Name | None = None
+    """It has bash, Python and easylaunch's dependencies. easylaunch itself is shipped."""
+    nodes: Count = 1
+    """Pods in the job."""
+    gpus_per_node: Natural = 0
+    """nvidia.com/gpu for each."""
+    tpus_per_node: Natural = 0
+    """google.com/tpu for each."""
+    resources: dict[str, str] = field(default_factory=dict)
+    """Further requests and limits of each pod, such as cpu and memory."""
+    node_selector: dict[str, str] = field(default_factory=dict)
+    """Labels that a node must have."""
+    volumes: dict[str, str | dict[str, Any]] = field(default_factory=dict)
+    """Mount path → the name of a PersistentVolumeClaim, or any volume source as a table."""
+    secret: Name = "easylaunch"
+    """The Secret that has a key for each of submit.secrets."""
+    namespace: Name | None = None
+    """By default kubectl's own, as it is when you submit."""
+    context: Name | None = None
+    """By default kubectl's own, as it is when you submit."""
+    labels: dict[str, str] = field(default_factory=dict)
+    """Of the Job and its pods."""
+    annotations: dict[str, str] = field(default_factory=dict)
+    """Of the pods."""
+    pod: dict[str, Any] = field(default_factory=dict)
+    """Further fields of the pod's spec, such as tolerations and serviceAccountName."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.gpus_per_node and self.tpus_per_node:
+            yield "gpus_per_node and submit.tpus_per_node are both set. Keep one."
+        for path in self.volumes:
+            if not path.startswith("/"):
+                yield f"volumes has the mount path {path!r}. Start it with /."
+        for key in self.pod.keys() & {"containers", "volumes", "restartPolicy", "subdomain", "hostname"}:
+            yield f"pod has {key}, which submit writes itself. Use the keys of [submit]."
+
+    def create(self, submission: "Submission") -> "Target":
+        from easylaunch.jobs.kubernetes import KubernetesJob
+
+        return KubernetesJob(self, submission)

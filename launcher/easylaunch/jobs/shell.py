@@ -1,0 +1,52 @@
+"""Makes a job's bash: the fixed parts from scripts/, after a few definitions. A config's text enters by `quote`."""
+
+from importlib.resources import files
+from shlex import join, quote
+
+from easylaunch.jobs.submission import Submission
+
+_PINNED = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers", "transformers")
+
+
+def part(name: str) -> str:
+    return files("easylaunch.jobs").joinpath("scripts", f"{name}.sh").read_text("utf-8")
+
+
+def _function(name: str, lines: list[str]) -> str:
+    return "\n".join([f"easylaunch_{name}() {{", *(f"  {line}" for line in lines), "}\n"])
+
+
+def script(submission: Submission, head: list[str], python: list[str], flags: list[str], parts: list[str]) -> str:
+    """`python`: commands that set $easylaunch_python. `flags`: shell words for `task`. The last part is the body."""
+    settings = submission.target.settings
+    prepare = [f"export {name}={quote(value)}" for name, value in settings.env.items()]
+    for number, command in enumerate(settings.setup, 1):
+        prepare.append(
+            f'eval {quote(command)} || easylaunch_fail "command {number} of submit.setup has exited with $?."'
+        )
+    train = " \\\n    ".join(['exec "$easylaunch_python" -m easylaunch task "$easylaunch_files"', *flags])
+    own = [_function("prepare", prepare + python), _function("train", [train])]
+    return "\n".join(["\n".join(["#!/bin/bash", *head, ""]), *own, *map(part, ["python", *parts])])
+
+
+def use(python: str) -> str:
+    return f"easylaunch_use {quote(python)}"
+
+
+def install(submission: Submission, extras: tuple[str, ...]) -> str:
+    """The versions are pinned, so a host that is made again computes the same bits."""
+    versions, text = submission.order["versions"], str(submission.config) + submission.run.location
+    wanted = {"gcs": "gs://" in text, "s3": "s3://" in text, "wandb": "wandb" in submission.config["log"]}
+    words = [versions["python"].rsplit(".", 1)[0], ",".join([*extras, *filter(wanted.get, wanted)])]
+    pins = [f"{name}=={versions[name]}" for name in _PINNED if name in versions]
+    return f'easylaunch_install "$(dirname "$easylaunch_attempt")" {join(words + pins)}'
+
+
+def meeting(
+    submission: Submission, count: int, index: str | None, coordinator: str = '"$easylaunch_coordinator"'
+) -> list[str]:
+    """The flags of one process of `count`. `index` and `coordinator` are shell words; with no `index`, Slurm says."""
+    if count == 1:
+        return ["--distributed.num_processes 1"]
+    flags = [] if "coordinator" in submission.config["distributed"] else [f"--distributed.coordinator {coordinator}"]
+    return flags + [f"--distributed.num_processes {count}", f"--distributed.process_id {index}"] * bool(index)

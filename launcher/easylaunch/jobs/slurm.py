@@ -1,0 +1,143 @@
+"""A job as a batch script, which requeues itself for as long as the run asks to go on."""
+
+import math
+import os
+from functools import cached_property
+from pathlib import Path
+from shlex import quote
+
+from easylaunch.config.units import seconds
+from easylaunch.jobs import shell
+from easylaunch.jobs.settings import Slurm
+from easylaunch.jobs.submission import CANCELLED, LOGS, log_names
+from easylaunch.jobs.target import RESTARTED, Standing, Target, client, verdict
+from easylaunch.runs.folder import JOB, RunFolder
+
+_RUNNING = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING")
+_ENDS = {
+    "COMPLETED": "finished",
+    "CANCELLED": "cancelled",
+    **dict.fromkeys(["FAILED", "BOOT_FAIL", "OUT_OF_MEMORY"], "failed"),
+    **dict.fromkeys(["TIMEOUT", "PREEMPTED", "NODE_FAIL", "DEADLINE", "REVOKED"], "stopped"),
+}
+
+
+def _directive(name: str, value: object) -> str:
+    """sbatch splits a directive at spaces, and ends it at a #, but for those in quotes."""
+    text = str(value)
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
+    return f"--{name}={text}" if quote(text) == text else f'--{name}="{escaped}"'
+
+
+class SlurmJob(Target):
+    has_queue = True
+    settings: Slurm
+
+    @cached_property
+    def _files(self) -> RunFolder:
+        """Where the script finds the frozen files, and leaves its logs. It cannot do either in a bucket."""
+        job = self.submission
+        if not job.run.is_remote:
+            return RunFolder(f"{job.run.location}/{JOB}")
+        return RunFolder(Path(job.order["directory"], ".easylaunch", job.name))
+
+    @property
+    def _job_name(self) -> str:
+        return str(self.submission.order.get("lane") or self.submission.name)
+
+    def _directives(self) -> list[str]:
+        settings = self.settings
+        minutes = settings.time and math.ceil(seconds(settings.time) / 60)
+        values = {
+            "job-name": self._job_name,
+            "nodes": settings.nodes,
+            "ntasks-per-node": settings.tasks_per_node,
+            "gpus-per-node": settings.gpus_per_node,
+            "cpus-per-task": settings.cpus_per_task,
+            "time": minutes and f"{minutes // 60:02}:{minutes % 60:02}:00",
+            "partition": settings.partition,
+            "account": settings.account,
+            "signal": f"USR1@{math.ceil(seconds(settings.grace or 1))}",
+            "dependency": self.submission.order.get("lane") and "singleton",
+            "export": "ALL",
+            "output": "/dev/null",  # Slurm reads a path as a pattern, so the script opens its own log.
+        }
+        return [
+            *(_directive(name, value) for name, value in values.items() if value),
+            "--requeue",
+            *settings.directives,
+        ]
+
+    def preview(self) -> str:
+        settings, job = self.settings, self.submission
+        values = {
+            "easylaunch_files": self._files.location,
+            "directory": job.order["directory"],
+            "processes": str(count := settings.nodes * settings.tasks_per_node),
+            "max_restarts": str(settings.max_restarts),
+            "restarted": " ".join(map(str, RESTARTED)),
+        }
+        head = [f"#SBATCH {directive}" for directive in self._directives()]
+        head += ["", *(f"{name}={quote(value)}" for name, value in values.items())]
+        python = shell.use(settings.python or job.order["python"])
+        return shell.script(job, head, [python], shell.meeting(job, count, None), ["slurm"])
+
+    def start(self) -> str:
+        job = self.submission
+        if job.run.is_remote:
+            for name in self._files.names(""):
+                self._files.remove(name)
+            for name, content in job.files.items():
+                self._files.write(name, content)
+        (self._files.path / LOGS).mkdir(exist_ok=True)
+        # From inside an allocation, its own variables would reach the new job's srun.
+        outside = {
+            name: value for name, value in os.environ.items() if not name.startswith("SLURM_") or name == "SLURM_CONF"
+        }
+        answer = client(["sbatch", "--parsable"], os.fsencode(self.preview()), environment=outside)
+        number, _, cluster = answer.decode().strip().splitlines()[-1].partition(";")
+        job.update(id=number, cluster=cluster or None)
+        return f"Submitted Slurm job {number}."
+
+    def _ask(self, program: str, *arguments: str) -> str:
+        cluster = self.submission.state().get("cluster")
+        return client([program, *([f"--clusters={cluster}"] if cluster else []), *arguments]).decode(errors="replace")
+
+    def _queue_entry(self) -> tuple[str, str]:
+        """Asks by name, because an id that Slurm has forgotten is an error, and may be given to another job."""
+        number = self.submission.state().get("id")
+        listing = self._ask("squeue", "--noheader", "--states=all", f"--name={self._job_name}", "--format=%i|%T|%r")
+        rows = (line.strip().split("|", 2) for line in listing.splitlines())
+        return next(((row[1], row[2]) for row in rows if row[0] == number), ("", ""))
+
+    def standing(self) -> Standing:
+        state, reason = self._queue_entry()
+        if state and state not in _ENDS:
+            return Standing("running") if state in _RUNNING else Standing("queued", f"Slurm: {reason or state}.")
+        logs = self._files.names(LOGS)
+        last = max((int(name.split("-")[0]) for name in logs if name[0].isdigit()), default=None)
+        exits = [f"{LOGS}/{last}-{process}.exit" for process in range(len(self.process_names()))]
+        ending = verdict(int(self._files.read(name) or 137) if self._files.has(name) else None for name in exits)
+        note = (self.log(None).decode(errors="replace").strip().splitlines() or [""])[-1]
+        if state == "FAILED" and last is None:
+            ending, note = "failed", note or f"It left no log. Check that the nodes can write to {self._files}."
+        if ending != "failed" and _ENDS.get(state) in ("cancelled", "stopped"):
+            return Standing(_ENDS[state], f"Slurm: {state}.")
+        return Standing(ending, note)
+
+    def stop(self, force: bool) -> None:
+        number, (state, _) = self.submission.state()["id"], self._queue_entry()
+        is_first_call = not self._files.has(f"{CANCELLED}.sent")
+        self._files.write(CANCELLED, b"")
+        if state == "RUNNING" and not force:
+            if is_first_call:  # A plain scancel kills after KillWait, which is usually 30 s.
+                self._ask("scancel", "--signal=USR1", number)
+                self._files.write(f"{CANCELLED}.sent", b"")
+        elif state and state not in (*_ENDS, "COMPLETING"):
+            self._ask("scancel", number)
+
+    def process_names(self) -> list[str]:
+        return [f"node{node}" for node in range(self.settings.nodes) for _ in range(self.settings.tasks_per_node)]
+
+    def log(self, process: int | None) -> bytes:
+        return b"".join(map(self._files.read, filter(self._files.has, log_names(self._files.names(LOGS), process))))

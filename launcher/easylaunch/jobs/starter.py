@@ -1,0 +1,54 @@
+"""Starts the held runs of a sweep as the others end, for targets that have no queue of their own."""
+
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from easylaunch.config.units import seconds
+from easylaunch.errors import Error
+from easylaunch.jobs import submitting
+from easylaunch.jobs.standing import job_standing
+from easylaunch.jobs.submission import Submission
+from easylaunch.runs.folder import RunFolder
+from easylaunch.runs.lock import locked
+
+
+def start_next(folder: Path, places: Sequence[str], at_once: int, say: submitting.Say) -> int:
+    """Gives the number that are still held."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder / "turn.lock", lambda owner: None):
+        jobs = [job for job in (Submission(RunFolder(place)) for place in places) if job.exists]
+        held = [job for job in jobs if job.state().get("held")]
+        live = [job for job in jobs if job not in held and job_standing(job).is_live]
+        held = [job for job in held if not job.is_cancelled]
+        taken = [job.state().get("slot") for job in live]
+        free = [slot for index in range(at_once) if (slot := f"{index}/{at_once}") not in taken]
+        for job, slot in zip(list(held), free[: max(at_once - len(live), 0)], strict=False):
+            job.update(slot=slot)
+            try:
+                submitting.start(job, say)
+            except Error as error:
+                job.update(note=f"It could not be started: {error} Submit the sweep again.")
+                raise
+            job.update(held=None)
+            held.remove(job)
+    return len(held)
+
+
+def _run(folder: Path, at_once: int, places: Sequence[str]) -> None:
+    """A client or a quota may come back, so a failure is tried again for an hour."""
+    pause = seconds(getattr(Submission(RunFolder(places[0])).target.settings, "poll", 15))
+    worked = time.monotonic()
+    while time.monotonic() - worked < 3600:
+        time.sleep(pause)
+        try:
+            if not start_next(folder, places, at_once, print):
+                return
+            worked = time.monotonic()
+        except Error as error:
+            print(error)
+
+
+if __name__ == "__main__":
+    _run(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

@@ -1,0 +1,108 @@
+"""One run for each combination of some values, with a cap on how many run at once."""
+
+import hashlib
+import itertools
+import os
+import re
+import socket
+import urllib.parse
+from collections.abc import Callable, Sequence
+
+from easylaunch.caches import cache_root
+from easylaunch.config.merge import Resolved
+from easylaunch.config.tree import with_value
+from easylaunch.config.values import Words
+from easylaunch.errors import UsageError
+from easylaunch.jobs import daemons, submitting
+from easylaunch.jobs.freezing import local_paths
+from easylaunch.jobs.standing import STARTER
+from easylaunch.jobs.starter import start_next
+from easylaunch.jobs.submission import Submission
+from easylaunch.schema import Config
+
+Flags = list[tuple[str, Words]]
+_MOST = 1000
+
+
+def combinations(sweeps: Sequence[str]) -> list[dict[str, str]]:
+    """Of KEY=A,B,C. A backslash keeps a comma in its value."""
+    axes: dict[str, list[str]] = {}
+    for sweep in sweeps:
+        key, _, text = sweep.removeprefix("--").partition("=")
+        values = [value.replace(r"\,", ",") for value in re.split(r"(?<!\\),", text)]
+        if not key or not all(values):
+            raise UsageError(f"--sweep {sweep} is not KEY=A,B. Write it as in optimizer.lr=1e-3,3e-4.")
+        if (key := key.replace("-", "_")) in axes or key.split(".")[0] in ("run_dir", "submit"):
+            raise UsageError(
+                f"--sweep {key}: " + ("it is given twice. Join the values." if key in axes else "that cannot be swept.")
+            )
+        axes[key] = values
+    found = list(itertools.islice(itertools.product(*axes.values()), _MOST + 1))
+    if len(found) > _MOST:
+        raise UsageError(f"--sweep makes more than {_MOST:,} runs. Give fewer values.")
+    return [dict(zip(axes, values, strict=True)) for values in found]
+
+
+def members(sweeps: Sequence[str], resolve: Callable[[Flags], Resolved[Config]]) -> list[Resolved[Config]]:
+    """Each has the folder that `train` would give it, or else one inside the run_dir that was set."""
+    found: dict[str | None, tuple[Resolved[Config], str]] = {}
+    for values in combinations(sweeps):
+        resolved = resolve([(f"--{key}", Words([value])) for key, value in values.items()])
+        name = ",".join(f"{key}={urllib.parse.quote(values[key], safe='+')}" for key in sorted(values))
+        if ("run_dir",) in resolved.history:
+            short = name if len(name) <= 120 else f"{name[:111]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+            resolved.config = with_value(
+                resolved.config, ("run_dir",), f"{(resolved.config.run_dir or '').rstrip('/')}/{short}"
+            )
+        if twin := found.get(resolved.config.run_dir):
+            advice = "Remove one, or give a --run-dir for the sweep, which then has a folder for each."
+            raise UsageError(f"--sweep: {twin[1]} and {name} are the same run. {advice}")
+        found[resolved.config.run_dir] = resolved, name
+    return [resolved for resolved, _ in found.values()]
+
+
+class Sweep:
+    def __init__(self, runs: list[Resolved[Config]], at_once: int | None, overwrite: bool, dry_run: bool) -> None:
+        self.runs, self.overwrite = runs, overwrite
+        places = sorted(resolved.config.run_dir or "" for resolved in runs)
+        self.name = f"sweep-{hashlib.sha256(os.fsencode(chr(0).join(places))).hexdigest()[:8]}"
+        target = submitting.checked(runs[0]).target
+        self.at_once = at_once or target.at_once
+        if target.most_at_once and self.at_once > target.most_at_once:
+            raise UsageError(f"--max-parallel {at_once}: this target runs {target.most_at_once} at once. Lower it.")
+        self.has_queue = target.has_queue
+        self.jobs = [self._checked(index, resolved, dry_run) for index, resolved in enumerate(runs)]
+
+    def _checked(self, index: int, resolved: Resolved[Config], dry_run: bool) -> Submission:
+        lane = f"el-{self.name}-{index % self.at_once}" if self.has_queue else None
+        replaces = submitting.replaced_run(resolved) if self.overwrite and not dry_run else None
+        return submitting.checked(resolved, lane=lane, replaces=replaces)
+
+    def submit(self, say: submitting.Say) -> None:
+        """Nothing is submitted until every run has passed its checks."""
+        waiting = []
+        for resolved, job in zip(self.runs, self.jobs, strict=True):
+            try:
+                if submitting.is_finished(resolved, job, self.overwrite):
+                    say(f"{job.run} is finished.")
+                    continue
+            except submitting.Live:
+                say(f"{job.run} is submitted already.")
+                continue
+            job.target.probe(local_paths(resolved.config))
+            waiting.append(job)
+        if self.has_queue:
+            for job in waiting:
+                with submitting.alone(job):
+                    submitting.hand_over(job, say)
+        elif waiting:
+            self._hold(waiting, say)
+
+    def _hold(self, waiting: list[Submission], say: submitting.Say) -> None:
+        folder, places = cache_root() / "jobs" / self.name, [job.run.location for job in self.jobs]
+        for job in waiting:
+            submitting.enqueue(job)
+            job.update(held={"machine": socket.gethostname(), "folder": str(folder)})
+        if left := start_next(folder, places, self.at_once, say):
+            daemons.spawn(folder, STARTER, str(folder), str(self.at_once), *places)
+            say(f"{left} more wait for their turn. A process on this machine starts them; if it stops, submit again.")

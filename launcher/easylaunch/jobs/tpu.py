@@ -1,0 +1,192 @@
+"""The target `tpu_vm`: a queued resource that is made again after each preemption, or a TPU that exists."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from easylaunch.config.units import seconds
+from easylaunch.errors import ConfigError, SubmitError, UsageError
+from easylaunch.jobs.fleet import Fleet, Gone, Pending
+from easylaunch.jobs.settings import TpuVm
+from easylaunch.jobs.target import client, is_under, refuse_unseen
+
+_RUNTIMES = {
+    "v4": "tpu-ubuntu2204-base",
+    "v5litepod": "v2-alpha-tpuv5-lite",
+    "v5p": "v2-alpha-tpuv5",
+    "v6e": "v2-alpha-tpuv6e",
+}
+_QUOTA = "Ask for more TPU quota in this zone, or try another zone, a smaller slice or submit.spot."
+
+
+class TpuSlice(Fleet):
+    shares_disk = False
+    shares_gpus = False
+    extras = ("tpu",)
+    settings: TpuVm
+
+    def __init__(self, settings: TpuVm, submission: Any) -> None:
+        super().__init__(settings, submission)
+        self.name, self.patience = settings.tpu or submission.name, seconds(settings.patience)
+        self.at_once, self.most_at_once = 1, 1 if settings.tpu else None
+        self._project, self._addresses = settings.project, list[str]()
+
+    def check(self, paths: Mapping[str, list[str]]) -> None:
+        self.require("zone", *["accelerator"] * (not self.settings.tpu))
+        refuse_unseen(paths, self.settings.mounts, "a TPU VM", ", or a path in one of submit.mounts")
+        if self.settings.accelerator:
+            self._runtime()
+
+    def is_away(self, path: str) -> bool:
+        return bool(is_under(path, self.settings.mounts))
+
+    def _runtime(self) -> str:
+        generation = re.fullmatch(r"(\w+)-\d+", self.settings.accelerator or "")
+        if runtime := self.settings.runtime or (generation and _RUNTIMES.get(generation[1])):
+            return runtime
+        known = ", ".join(f"{name}-N" for name in _RUNTIMES)
+        raise ConfigError(
+            f"submit.accelerator {self.settings.accelerator} is none of {known}. Mend it, or set submit.runtime."
+        )
+
+    def _gcloud(self, group: str, verb: str, *flags: str) -> list[str]:
+        project = self._project = self._project or self.submission.state().get("project")
+        place = [f"--zone={self.settings.zone}", *([f"--project={project}"] if project else [])]
+        return ["gcloud", "compute", "tpus", group, verb, self.name, *place, *flags]
+
+    def _creation(self) -> list[str]:
+        shape = [f"--node-id={self.name}", f"--accelerator-type={self.settings.accelerator}"]
+        options = [
+            f"--runtime-version={self._runtime()}",
+            *["--spot"] * self.settings.spot,
+            *self.settings.create_flags,
+        ]
+        return self._gcloud("queued-resources", "create", *shape, *options, "--quiet")
+
+    def _deletion(self) -> list[str]:
+        return self._gcloud("queued-resources", "delete", "--force", "--quiet")
+
+    def _describe(self, group: str) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads(client(self._gcloud(group, "describe", "--format=json", "--quiet"))))
+        except SubmitError as error:
+            if "NOT_FOUND" in str(error):
+                return None
+            raise
+
+    def hosts(self) -> list[str]:
+        """Until the slice is there, only the first is known."""
+        count = len(self._addresses) or self.submission.state().get("workers", 1)
+        return [f"worker-{index}" for index in range(count)]
+
+    def command(self, host: int) -> list[str]:
+        return self._gcloud(
+            "tpu-vm", "ssh", f"--worker={host}", "--command=bash -s", "--quiet", *self.settings.ssh_flags
+        )
+
+    def coordinator(self) -> str:
+        return self._addresses[0]
+
+    def python(self) -> str | None:
+        return self.settings.python
+
+    def preview(self) -> str:
+        workers = "# Each worker gets what the first does, with its number and their count.\n" + super().preview()
+        if self.settings.tpu:
+            return workers
+        deletion = f"# At the end, and after a preemption\n{shlex.join(self._deletion())}\n"
+        return f"{shlex.join(self._creation())}\n\n{workers}\n{deletion}"
+
+    def probe(self, paths: Mapping[str, list[str]]) -> None:
+        super().probe(paths)
+        self._project = self._project or client(["gcloud", "config", "get", "project", "--quiet"]).decode().strip()
+        if not self._project:
+            raise ConfigError("gcloud has no project. Set submit.project.")
+        if self.settings.tpu and not self._describe("tpu-vm"):
+            raise ConfigError(
+                f"submit.tpu: there is no TPU {self.name} in {self.settings.zone}. Check the name and zone."
+            )
+        if not self.settings.tpu and self._describe("queued-resources"):
+            fault = f"A queued resource {self.name} exists, and no job of this run knows of it"
+            raise ConfigError(f"{fault}. If it is not needed: {shlex.join(self._deletion())}")
+
+    def place(self) -> dict[str, Any]:
+        return {"id": self.name, "project": self._project}
+
+    def announcement(self) -> str | None:
+        kind = f"{'a spot' if self.settings.spot else 'an on-demand'} {self.settings.accelerator}"
+        return (
+            None
+            if self.settings.tpu
+            else f"Creating {self.name}, {kind} in {self.settings.zone}. It is billed once it is active."
+        )
+
+    def start(self) -> str:
+        try:
+            super().start()
+        except BaseException as error:
+            try:
+                self.release()
+            except SubmitError:
+                raise SubmitError(f"{error}\n{self.left_running()}") from None
+            raise
+        if self.settings.tpu:
+            return f"Started a detached job on {self.name}, which stays when the run ends."
+        return (
+            f"A watcher on this machine deletes {self.name} when the run ends. If that or this machine stops, the TPU "
+            f"stays and is billed.\n  To take over: easylaunch status {shlex.quote(str(self.submission.run))}\n"
+            f"  To delete it: {shlex.join(self._deletion())}"
+        )
+
+    def acquire(self) -> None:
+        if self.settings.tpu:
+            return
+        self.release()
+        self.submission.update(created=True)  # First, so that no kill leaves one that nobody knows of.
+        try:
+            client(self._creation(), timeout=1800)
+        except SubmitError as error:
+            if "ALREADY_EXISTS" in str(error):
+                self.submission.update(created=False)
+            raise SubmitError(_explained(f"{self.name} cannot be created. {error}")) from None
+
+    def confirm(self) -> None:
+        if not self.settings.tpu:
+            resource = (self._describe("queued-resources") or {}).get("state", {"state": "deleted"})
+            if (state := resource.get("state", "")) == "FAILED":
+                reason = resource.get("failedData", {}).get("error", {}).get("message", "Google gives no reason.")
+                raise UsageError(_explained(f"{self.name} cannot be created: {reason}"))
+            if state in ("SUSPENDING", "SUSPENDED", "DELETING", "deleted"):
+                raise Gone(f"{self.name} is {state.lower()}.")
+            if state != "ACTIVE":
+                raise Pending(f"{self.name} is {state.lower().replace('_', ' ')}.")
+            if self.submission.state().get("started"):
+                return
+        node = self._describe("tpu-vm") or {"state": "deleted"}
+        fault = f"{self.name} is {(state := node.get('state', '')).lower()}."
+        if state in ("PREEMPTED", "TERMINATED", "STOPPED", "DELETING", "deleted"):
+            raise UsageError(f"{fault} It is yours, so it is not made again.") if self.settings.tpu else Gone(fault)
+        if state != "READY":
+            raise Pending(fault)
+        self._addresses = [endpoint["ipAddress"] for endpoint in node["networkEndpoints"]]
+
+    def release(self) -> None:
+        if not self.submission.state().get("created"):
+            return
+        try:
+            client(self._deletion(), timeout=1800)
+        except SubmitError as error:
+            if "NOT_FOUND" not in str(error):
+                raise
+        self.submission.update(created=False)
+
+    def left_running(self) -> str | None:
+        if not self.submission.state().get("created"):
+            return None
+        return f"The TPU {self.name} may still be billed. To delete it by hand: {shlex.join(self._deletion())}"
+
+
+def _explained(fault: str) -> str:
+    return f"{fault}\n{_QUOTA}" if re.search("quota|RESOURCE_EXHAUSTED", fault, re.IGNORECASE) else fault

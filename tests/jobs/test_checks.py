@@ -1,0 +1,153 @@
+"""What `submit` refuses, and what `--dry-run` prints. No client is on the PATH."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hypothesis
+import pytest
+import yaml
+from hypothesis import strategies as st
+
+import tiny
+from clusters.site import PROGRAMS
+from easylaunch.jobs.sweeps import combinations
+from easylaunch.jobs.target import verdict
+from submitted import ODD, TOKEN
+
+BUCKET = ["--run-dir", f"gs://bucket/{ODD}", "--data.path", "gs://bucket/text.txt"]
+TARGETS = {
+    "local": ["--run-dir", ODD, "--submit.processes", 2],
+    "ssh": ["--run-dir", ODD, "--submit.type", "ssh", "--submit.hosts", "a", "me@b", "--submit.install"],
+    "slurm": ["--run-dir", ODD, "--config", "slurm-h100", "--submit.nodes", 2],
+    "tpu_vm": [*BUCKET, "--config", "tpu-v6e-spot"],
+    "kubernetes": [*BUCKET, "--config", "kubernetes-gpu", "--submit.image", "train:1"],
+}
+
+
+@pytest.fixture
+def submit(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("EASYLAUNCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv("PATH", "")
+    return lambda target, *flags: cli("submit", "--config", tiny.TINY, *TARGETS[target], *flags)
+
+
+def script_of(target, printed):
+    if target == "kubernetes":
+        return next(yaml.safe_load_all(printed))["data"]["0-task.sh"]
+    return printed[printed.rindex("#!/bin/bash") :].partition("# At the end, and after a preemption")[0]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_dry_run_writes_nothing_and_shows_no_secret(submit, target):
+    status, out, err = submit(target, "--dry-run", "--submit.secrets", "HF_TOKEN")
+    assert status == 0 and "easylaunch task" in out and TOKEN not in out + err
+    assert os.listdir() == ["text.txt"]
+    assert out.startswith("#!/bin/bash\n#SBATCH") == (target == "slurm")
+
+
+def test_submit_imports_no_jax():
+    code = (
+        "import sys; from easylaunch.cli.main import main; assert not main(sys.argv[1:]) and 'jax' not in sys.modules"
+    )
+    words = ["submit", "--config", tiny.TINY, "--config", "slurm-h100", "--dry-run"]
+    subprocess.run([sys.executable, "-c", code, *words], check=True, capture_output=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_shellcheck_finds_nothing_in_a_script(submit, target):
+    script = script_of(target, submit(target, "--dry-run", "--submit.setup", "true", "--submit.env", "A=b")[1])
+    command = [PROGRAMS / "bin" / "shellcheck", "--severity=warning", "-"]
+    checked = subprocess.run(command, input=script, text=True, capture_output=True)
+    assert checked.returncode == 0, checked.stdout
+
+
+@pytest.mark.parametrize("target", ["slurm", "kubernetes"])
+@hypothesis.settings(max_examples=15)
+@hypothesis.given(st.text(st.sampled_from("a '\"`$(){}\\\n\r\t#%;!*é\x85\u2028"), max_size=12))
+def test_a_value_reaches_the_job_as_it_was_written(submit, target, text):
+    Path("env.py").write_text(f"def get_config(): return {{'submit': {{'env': {{'X': {text!a}}}}}}}")
+    script = script_of(target, submit(target, "--config", "env.py", "--dry-run")[1])
+    definitions = script[: script.index("easylaunch_train() {")]
+    code = f'easylaunch_use() {{ :; }}\n{definitions}\neasylaunch_prepare; printf %s "$X"'
+    assert subprocess.run(["/bin/bash", "-c", code], capture_output=True, check=True).stdout == text.encode()
+
+
+@pytest.mark.parametrize("tasks", [1, 8])
+def test_slurm_is_asked_for_whole_nodes_of_gpus_and_a_warning(submit, tasks):
+    """tests/hosts/test_detection.py has the devices that each task then takes."""
+    flags = ["--submit.tasks_per_node", tasks, "--submit.time", "90m", "--submit.account", "my lab"]
+    directives = [line[8:] for line in submit("slurm", "--dry-run", *flags)[1].splitlines() if "#SBATCH" in line]
+    wanted = ["--nodes=2", "--gpus-per-node=8", "--time=01:30:00", "--signal=USR1@600", '--account="my lab"']
+    assert {f"--ntasks-per-node={tasks}", *wanted, "--requeue", "--mem=0"} <= set(directives)
+
+
+@pytest.mark.parametrize(
+    ("target", "flags", "said"),
+    [
+        ("slurm", ["--submit.time", "10m"], "submit.grace is as long as submit.time"),
+        ("slurm", ["--submit.tasks_per_node", 3], "cannot split 8 GPUs"),
+        ("slurm", ["--submit.directives=--time=5"], "which submit writes itself"),
+        ("slurm", ["--submit.partition", "a\n#SBATCH --x"], "must be one line"),
+        ("slurm", ["--data.path", "absent.txt"], "absent.txt"),
+        ("slurm", ["--optimizer.learnig_rate", 1], "optimizer.lr"),
+        ("slurm", ["--distributed.num_processes", 2], "submit counts"),
+        ("local", ["--submit.env", f"HF_TOKEN={TOKEN}"], "name it in submit.secrets"),
+        ("local", ["--submit.secrets", f"HF_TOKEN={TOKEN}"], "and no values"),
+        ("local", ["--submit.secrets", "NOT_EXPORTED"], "NOT_EXPORTED is not set here"),
+        ("local", ["--submit.env", "A B=1"], "cannot name a variable"),
+        ("local", ["--submit.env", "CUDA_VISIBLE_DEVICES=0,1,2"], "cannot split 3 GPUs"),
+        ("local", ["--max-parallel", 2], "is for a sweep"),
+        ("local", ["--sweep", "seed"], "is not KEY=A,B"),
+        ("local", ["--sweep", "seed=1,x"], "seed"),
+        ("local", ["--sweep", "seed=1", "--sweep", "seed=2"], "given twice"),
+        ("local", ["--sweep", "submit.processes=1,2"], "cannot be swept"),
+        ("ssh", ["--submit.hosts=-oProxyCommand=x"], "starts with a dash"),
+        ("tpu_vm", ["--run-dir", "here"], "which a TPU VM cannot see"),
+        ("tpu_vm", ["--data.path", "text.txt"], "text.txt is on this machine"),
+        ("tpu_vm", ["--submit.accelerator", "h100"], "v6e-N"),
+        ("tpu_vm", ["--submit.tpu", "mine"], "spot is for a slice that is created"),
+        ("kubernetes", ["--data.eval_path", "text.txt"], "which the pods cannot see"),
+        ("kubernetes", ["--submit.image", "none"], "needs submit.image"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_created(submit, target, flags, said):
+    status, out, err = submit(target, *flags)
+    assert status == 2 and said in err and TOKEN not in out + err
+    assert set(os.listdir()) - {"cache"} == {"text.txt"}
+
+
+def test_a_missing_client_is_named_and_leaves_no_run(submit, cli):
+    status, _, err = submit("slurm")
+    assert status == 1 and "sbatch is not on the PATH" in err and not Path(ODD).exists()
+    assert cli("status")[:2] == (0, "") and cli("status", "--json")[1] == "[]\n"
+    for command in ("status", "logs", "cancel"):
+        status, _, err = cli(command, ODD)
+        assert status == 2 and "is not a run" in err
+
+
+@pytest.mark.parametrize(
+    ("statuses", "ending"),
+    [
+        ([0, 0], "finished"),
+        ([75, 75], "stopped"),
+        ([0, None], "stopped"),
+        ([137, 69, 134], "stopped"),
+        ([2, 69], "failed"),
+        ([None, 1], "failed"),
+        ([130], "failed"),
+    ],
+)
+def test_only_a_stop_or_a_loss_starts_a_job_again(statuses, ending):
+    assert verdict(statuses) == ending
+
+
+def test_a_sweep_has_every_combination():
+    found = combinations(["--optimizer.weight-decay=0,0.1", r"data.path=a\,b.txt,c=d.txt"])
+    assert [tuple(one.values()) for one in found] == [
+        (decay, path) for decay in ("0", "0.1") for path in ("a,b.txt", "c=d.txt")
+    ]
+    assert list(found[0]) == ["optimizer.weight_decay", "data.path"]

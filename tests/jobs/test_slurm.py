@@ -1,0 +1,101 @@
+"""On a real Slurm of two nodes."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import submitted
+import tiny
+from clusters import slurm
+from clusters.site import until
+from submitted import ODD, STEPS, TOKEN, step
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster(site):
+    slurm.start(site)
+
+
+def submit(site, *flags, **options):
+    words = ["submit", "--config", "recipe.py", "--run-dir", ODD, "--submit.type", "slurm", *flags]
+    return site.easylaunch(*words, HF_TOKEN=TOKEN, **options)
+
+
+def job(site, run=ODD):
+    number = json.loads(Path(run, "job", "state.json").read_text())["id"]
+    words = site.run("scontrol", "--oneliner", "show", "job", number).stdout.split()
+    return dict(word.split("=", 1) for word in words if "=" in word)
+
+
+def events(site):
+    return site.easylaunch("logs", ODD, "--host", "job").stdout + site.easylaunch("logs", ODD).stdout + site.said()
+
+
+def test_a_job_that_is_warned_and_then_preempted_ends_with_the_unbroken_losses(site, unbroken):
+    (brake := submitted.write_recipe()).touch()
+    submit(site, "--submit.nodes", 2, "--submit.time", "30m", "--submit.grace", "20m")
+    assert submit(site, check=False).returncode == 2
+    Path("recipe.py").write_text("an edit that breaks it")
+    until(step, explain=lambda: events(site))
+    status = site.status(ODD)
+    assert status["status"] == "running" and status["job"] == job(site)["JobId"] and status["seconds_left"] > 0
+
+    # The limit comes close, so the warning is due.
+    site.run("scontrol", "update", f"JobId={status['job']}", "TimeLimit=20")
+    until(lambda: job(site)["Restarts"] == "1", explain=lambda: events(site))
+    site.run("scontrol", "update", f"JobId={status['job']}", "TimeLimit=30")
+    warned = step()
+    assert tiny.checkpoints(ODD) == [warned] and "Stopped by SIGUSR1" in site.easylaunch("logs", ODD).stdout
+
+    until(lambda: step() > warned, explain=lambda: events(site))
+    site.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+    until(lambda: job(site)["Restarts"] == "2" and tiny.checkpoints(ODD)[-1] > warned, explain=lambda: events(site))
+    brake.unlink()
+    status = site.ending(ODD)
+    assert (status["status"], status["step"]) == ("finished", STEPS), events(site)
+    assert tiny.curve(ODD) == unbroken and job(site)["JobState"] == "COMPLETED" and job(site)["Restarts"] == "2"
+    assert site.easylaunch("logs", ODD, "--host", 1).stdout.count("Process 1 of 2") == 3
+    submitted.assert_text_stayed_text(site.folder / "home")
+
+
+def test_a_bad_job_is_not_requeued_and_one_that_slurm_refuses_leaves_nothing(site):
+    submitted.write_recipe()
+    refused = submit(site, "--submit.partition", 'no "such" #one', check=False)
+    assert refused.returncode == 1 and 'invalid partition specified: no "such" #one' in refused.stderr
+    assert not Path(ODD).exists()
+    Path("rows.jsonl").write_text("{no JSON\n")
+    submit(site, "--data.path", "rows.jsonl", "--submit.nodes", 2)
+    status = site.ending(ODD)
+    assert status["status"] == "failed" and "rows.jsonl, line 1" in status["note"]
+    assert (job(site)["JobState"], job(site)["Restarts"], job(site)["ExitCode"]) == ("FAILED", "0", "2:0")
+
+
+def test_cancel_saves_and_neither_it_nor_scancel_is_undone_by_a_requeue(site):
+    submitted.write_recipe().touch()
+    submit(site, "--submit.directives=--begin=now+1hour")
+    assert site.status(ODD)["status"] == tiny.record(ODD)["status"] == "queued"
+    site.easylaunch("cancel", ODD)
+    assert job(site)["JobState"] == "CANCELLED" and site.status(ODD)["status"] == "cancelled"
+    for stop in (lambda: site.easylaunch("cancel", ODD), lambda: site.run("scancel", job(site)["JobId"])):
+        before = step()
+        submit(site)
+        until(lambda before=before: step() > before, explain=lambda: events(site))
+        stop()
+        assert site.ending(ODD)["status"] == "cancelled" and job(site)["Restarts"] == "0"
+        assert tiny.checkpoints(ODD)[-1] == step() and list(tiny.curve(ODD)) == list(range(1, step() + 1))
+
+
+def test_slurm_itself_holds_a_sweep_to_its_cap(site):
+    submitted.write_recipe()
+    submit(site, "--sweep", "seed=1,2,3,4,5", "--max-parallel", 2, "--submit.setup", "sleep 600")
+
+    def statuses():
+        return sorted(run["status"] for run in site.status(ODD))
+
+    until(lambda: statuses() == ["queued"] * 3 + ["running"] * 2)
+    assert sum(job(site, f"{ODD}/seed={seed}")["Reason"] == "Dependency" for seed in (3, 4, 5)) == 3
+    site.easylaunch("cancel", ODD)
+    assert statuses() == ["cancelled"] * 5
