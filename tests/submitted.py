@@ -13,7 +13,7 @@ from easylaunch.runs.lock import is_locked
 ODD = "it's $(touch oops) 100% done"
 TEXT = "a \"b\" 'c' $HOME `touch oops` \\ %j\n#x é"
 TOKEN = "hf_" + hashlib.md5(TEXT.encode()).hexdigest()
-STEPS = 200
+STEPS = 120
 
 _RECIPE = """
 import hashlib, os, time
@@ -42,7 +42,7 @@ config = {{
     "train": {{"steps": {steps}}},
     "checkpoint": {{"every": 50}},
     "hooks": {{"paced": Paced()}},
-    "distributed": {{"heartbeat_timeout": 20}},
+    "distributed": {{"heartbeat_timeout": 15}},
     "submit": {{"env": {{"ODD_TEXT": {text!r}}}, "secrets": ["HF_TOKEN"], "setup": ['export FROM_SETUP="set up"']}},
 }}
 """

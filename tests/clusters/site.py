@@ -29,7 +29,7 @@ class Site:
         self.environment = {
             **servers.ENVIRONMENT,
             "HOME": str(home),
-            "PATH": f"{PROGRAMS}/bin:{PROGRAMS}/sbin:/usr/bin:/bin",
+            "PATH": f"{PROGRAMS}/bin:/usr/sbin:/usr/bin:/bin",
             "LANG": "C.UTF-8",
             "EASYLAUNCH_CACHE": os.environ["EASYLAUNCH_CACHE"],
             "JAX_PLATFORMS": "cpu",

@@ -3,7 +3,7 @@
 import os
 import socket
 
-from clusters.site import PROGRAMS, until
+from clusters.site import until
 
 _CONFIG = """
 ClusterName=test
@@ -14,7 +14,6 @@ StateSaveLocation={root}/state
 SlurmdSpoolDir={root}/spool-%n
 SlurmctldPidFile={root}/slurmctld.pid
 SlurmdPidFile={root}/slurmd-%n.pid
-PluginDir={programs}/lib/slurm
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -34,11 +33,12 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 
 
 def start(site):
+    assert os.path.exists("/usr/sbin/slurmctld"), "install Slurm as .ci/run does"
     (root := site.folder / "slurm").mkdir(0o700)
     (key := root / "munge.key").write_bytes(os.urandom(128))
     key.chmod(0o600)
     host = socket.gethostname().split(".")[0]
-    (root / "slurm.conf").write_text(_CONFIG.format(host=host, root=root, programs=PROGRAMS))
+    (root / "slurm.conf").write_text(_CONFIG.format(host=host, root=root))
     site.environment["SLURM_CONF"] = str(root / "slurm.conf")
     files = [f"--{name}-file={root}/munge.{name}" for name in ("key", "pid", "log", "seed")]
     site.start("munged", "munged", "--foreground", "--force", f"--socket={root}/munge.socket", *files)

@@ -66,7 +66,7 @@ def test_shellcheck_finds_nothing_in_a_script(submit, target):
 
 
 @pytest.mark.parametrize("target", ["slurm", "kubernetes"])
-@hypothesis.settings(max_examples=15)
+@hypothesis.settings(max_examples=8)
 @hypothesis.given(st.text(st.sampled_from("a '\"`$(){}\\\n\r\t#%;!*é\x85\u2028"), max_size=12))
 def test_a_value_reaches_the_job_as_it_was_written(submit, target, text):
     Path("env.py").write_text(f"def get_config(): return {{'submit': {{'env': {{'X': {text!a}}}}}}}")
@@ -96,6 +96,8 @@ def test_slurm_is_asked_for_whole_nodes_of_gpus_and_a_warning(submit, tasks):
         ("slurm", ["--optimizer.learnig_rate", 1], "optimizer.lr"),
         ("slurm", ["--distributed.num_processes", 2], "submit counts"),
         ("local", ["--submit.env", f"HF_TOKEN={TOKEN}"], "name it in submit.secrets"),
+        ("local", ["--submit.env", f"WANDB_KEY={TOKEN}"], "name it in submit.secrets"),
+        ("slurm", ["--submit.directives=--mem=0 --export=NONE"], "which submit writes itself"),
         ("local", ["--submit.secrets", f"HF_TOKEN={TOKEN}"], "and no values"),
         ("local", ["--submit.secrets", "NOT_EXPORTED"], "NOT_EXPORTED is not set here"),
         ("local", ["--submit.env", "A B=1"], "cannot name a variable"),

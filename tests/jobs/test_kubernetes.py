@@ -25,7 +25,13 @@ def cluster(site):
 def submit(site, *flags, run=ODD, **options):
     """The working directory stands for a volume that this machine has mounted too."""
     words = ["submit", "--config", "recipe.py", "--run-dir", run, "--submit.type", "kubernetes", "--submit.nodes", 2]
-    pool = ["--submit.image", "example.invalid/train:1", "--submit.volumes", f"{Path.cwd()}=claim"]
+    pool = [
+        "--submit.image",
+        "example.invalid/train:1",
+        "--submit.volumes",
+        f"{Path.cwd()}=claim",
+        "--submit.mounted_here",
+    ]
     return site.easylaunch(*words, *pool, *flags, HF_TOKEN=TOKEN, **options)
 
 
@@ -109,7 +115,13 @@ def test_a_job_ends_after_a_fault_or_its_last_restart(site, exit_status, restart
 
 def test_a_run_on_a_volume_that_is_not_mounted_here_can_be_followed_and_cancelled(site):
     submitted.write_recipe()
-    flags = ["--submit.volumes", "/no-such-mount=claim", "--data.path", "/no-such-mount/words.txt"]
+    flags = [
+        "--submit.volumes",
+        "/no-such-mount=claim",
+        "--data.path",
+        "/no-such-mount/words.txt",
+        "--submit.no-mounted-here",
+    ]
     submit(site, *flags, run=(run := "/no-such-mount/run"))
     name = site.status(run)["job"]
     assert site.status(run)["status"] == "queued" and not Path("/no-such-mount").exists()

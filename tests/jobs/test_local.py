@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import submitted
 import tiny
 from clusters.site import until
+from easylaunch.errors import JOB_VARIABLE
 from submitted import ODD, TOKEN, step
 
 _ACTOR = """#!/bin/bash
@@ -87,6 +89,23 @@ def test_a_dead_job_never_shows_as_running(submit, status):
     assert ending(status)["status"] == "stopped" and starts() == 1
 
 
+def test_a_run_that_is_deleted_and_submitted_at_once_gets_the_new_job(submit, cli):
+    submit("--submit.poll", 1)
+    until(starts)
+    shutil.rmtree(ODD)
+    assert submit("--submit.setup", "echo the new job")[0] == 0
+    until(lambda: starts() == 2 and "the new job" in cli("logs", ODD)[1], 60)
+
+
+def test_a_job_that_fails_to_extend_a_run_says_so_and_the_next_keeps_its_settings(submit, status, cli):
+    tiny.train(ODD)
+    assert "is finished" in submit()[2] and not starts()
+    cli("submit", ODD, "--train.steps", 9, "--submit.setup", "false", "--distributed.start_timeout", "1h")
+    assert ending(status)["status"] == "failed" and tiny.record(ODD)["status"] == "finished"
+    cli("submit", ODD, "--train.steps", 9, "--submit.setup", "false")
+    assert 'start_timeout = "1h"' in Path(ODD, "job", "config.toml").read_text()
+
+
 def test_a_failing_setup_command_ends_the_job_before_it_trains(submit, status):
     submit("--submit.setup", "true", "exit_with() { return $1; }; exit_with 75")
     assert "command 2 of submit.setup has exited with 75" in ending(status)["note"] and not starts()
@@ -110,7 +129,7 @@ def test_the_runs_of_a_sweep_take_turns_and_split_the_gpus(submit, status, cli):
 
 @pytest.mark.parametrize(
     ("flags", "visible", "own"),
-    [(["--seat", "1/2"], "4,5,6,7", (2, 3)), (["--slot", "1/2", "--seat", "0/2"], "6,7", (0,)), ([], "4,5,6,7", None)],
+    [(["--seat", "1/2"], "4,5,6,7", (2, 3)), (["--slot", "1/2", "--seat", "0/2"], "6,7", (0,)), ([], "4,5,6,7", ())],
 )
 def test_each_process_gets_its_own_gpus(submit, status, cli, monkeypatch, flags, visible, own):
     submit(endings=[2])
@@ -121,7 +140,8 @@ def test_each_process_gets_its_own_gpus(submit, status, cli, monkeypatch, flags,
         raise KeyboardInterrupt
 
     monkeypatch.setattr("easylaunch.launch.launch", launch)
-    monkeypatch.setattr(os, "environ", os.environ | {"CUDA_VISIBLE_DEVICES": "4,5,6,7"})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    monkeypatch.setenv(JOB_VARIABLE, "")  # So that it is removed again.
     assert cli("task", f"{ODD}/job", *flags)[0] == 128 + signal.SIGINT and seen == [(visible, own)]
 
 

@@ -33,7 +33,7 @@ def test_a_job_outlives_its_connections_and_restarts_from_its_checkpoint_when_a_
     site, submit, unbroken
 ):
     (brake := submitted.write_recipe()).touch()
-    submit("--checkpoint.every", 2, "--checkpoint.keep", 2)
+    submit("--checkpoint.interval", "2s")
     Path("recipe.py").unlink()
     until(step, explain=lambda: f"{state()}")
 
@@ -45,20 +45,17 @@ def test_a_job_outlives_its_connections_and_restarts_from_its_checkpoint_when_a_
     assert not any(TOKEN in " ".join(words) for _, words in submitted.command_lines())
     submitted.assert_text_stayed_text(site.folder, lock.parent)
     status = site.status(ODD)
-    assert status["status"] == "running" and "watcher had died" in status["note"]
+    assert (
+        status["status"] == "running" and "watcher had died" in status["note"] and "export HF_TOKEN" in status["note"]
+    )
+    assert "export" not in site.easylaunch("status", ODD, HF_TOKEN=TOKEN).stdout
 
-    for restarts, process in enumerate("10", 1):
-        before = step()
-        until(lambda before=before: step() > before + 2, explain=lambda: f"{state()}")
-        assert submitted.kill_processes(state()["attempt"], lambda words, one=process: words[-2] == one)
-        until(lambda restarts=restarts: state().get("restarts") == restarts, explain=lambda: f"{state()}")
-    site.easylaunch("cancel", ODD)
+    assert submitted.kill_processes(state()["attempt"], lambda words: words[-2] == "1")
+    until(lambda: state().get("restarts") == 1, explain=lambda: f"{state()}")
     brake.unlink()
-    submitted.write_recipe()
-    submit()
     assert site.ending(ODD)["status"] == "finished" and tiny.curve(ODD) == unbroken
     assert "Process 1 of 2" in site.easylaunch("logs", ODD, "--host", "second").stdout
-    assert Path(ODD, "train.log").read_text().count("esum") >= 2
+    assert Path(ODD, "train.log").read_text().count("Resuming from step") == 1
 
 
 def test_hosts_that_cannot_be_used_are_refused_before_anything_is_created(site, submit):

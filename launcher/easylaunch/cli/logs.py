@@ -33,6 +33,7 @@ class Logs:
         process = self._process(job.target.process_names() if is_the_jobs else None)
         own = LOG if process == 0 else f"{PROCESSES}/{process}.log"
         while True:
+            asked = time.monotonic()
             is_live = self.follow and bool((standing := standing_of(run)) and standing.is_live)
             text = job.target.log(process) if is_the_jobs else b""
             # A scheduler may have dropped its copy.
@@ -45,7 +46,7 @@ class Logs:
             if not is_live:
                 return
             shown = text or shown
-            time.sleep(2)
+            time.sleep(max(1, time.monotonic() - asked))
 
     def _process(self, names: list[str] | None) -> int | None:
         """`names` is None for a run that was not submitted."""

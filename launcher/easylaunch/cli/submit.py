@@ -45,6 +45,8 @@ class Submit:
         resolved = resolve_run(RunFolder.of_run(self.run), files, flags) if self.run else resolve(files, flags)
         from easylaunch.jobs import submitting
 
+        if self.run:
+            submitting.keep_distributed(resolved)
         for notice in resolved.notices:
             say(notice)
         replaces = submitting.replaced_run(resolved) if self.overwrite and not self.dry_run else None

@@ -9,6 +9,8 @@ from easylaunch.jobs.standing import job_standing, standing_of
 from easylaunch.jobs.submission import CANCELLED, Submission
 from easylaunch.runs.folder import RunFolder
 
+_CLEARING_SECONDS = 900
+
 
 def cancel(runs: list[RunFolder], say: Callable[[str], None]) -> None:
     """Returns when they have saved and gone. All are marked first, so that none of a sweep takes another's turn."""
@@ -31,10 +33,11 @@ def cancel(runs: list[RunFolder], say: Callable[[str], None]) -> None:
 
 
 def _has_ended(job: Submission, waited: float, say: Callable[[str], None]) -> bool:
-    is_late = waited > seconds(job.target.settings.grace)
+    is_late = waited > (grace := seconds(job.target.settings.grace))
     if not job.state().get("held"):
         job.target.stop(force=is_late)
-    if (standing := job_standing(job)).status == "unknown" and is_late:
+    standing = job_standing(job)
+    if is_late and standing.is_live and (standing.status == "unknown" or waited > grace + _CLEARING_SECONDS):
         raise SubmitError(f"{job.run} is marked as cancelled, but may still be running: {standing.note}")
     if not standing.is_live:
         job.record_status("cancelled")

@@ -1,7 +1,9 @@
 """Detached processes on this machine. Each holds a lock for as long as it lives, which is how others can tell."""
 
+import contextlib
 import fcntl
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +13,18 @@ from easylaunch.runs.lock import is_locked
 
 def is_alive(folder: Path, role: str) -> bool:
     return bool(is_locked(folder / f"{role}.lock"))
+
+
+def end(folder: Path, role: str) -> None:
+    """Each can be killed at any moment."""
+    file = folder / f"{role}.lock"
+    if is_alive(folder, role) and (pid := file.read_text().strip()).isdecimal():
+        with contextlib.suppress(OSError):  # With a home that several machines share, the number may be another's.
+            listing = subprocess.run(["ps", "-ww", "-o", "args=", "-p", pid], capture_output=True, check=False).stdout
+            if f"easylaunch.jobs.{role}".encode() in listing:
+                os.kill(int(pid), signal.SIGKILL)
+                with open(file) as lock:
+                    fcntl.flock(lock, fcntl.LOCK_SH)
 
 
 def spawn(folder: Path, role: str, *arguments: str) -> bool:

@@ -12,10 +12,11 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from shlex import join, quote
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from easylaunch.errors import SubmitError, UsageError
+from easylaunch.errors import SubmitError
 from easylaunch.jobs import daemons, shell
 from easylaunch.jobs.target import Standing, Target, client, verdict
 
@@ -25,6 +26,7 @@ RUNNING = "running"
 WATCHER = "watcher"
 _UNSEEN_SECONDS = 900
 """A watcher on another machine that has not written for so long is taken for dead."""
+_REVIVED = "Its watcher had died, and is started again."
 _CACHE = '"${EASYLAUNCH_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/easylaunch}"'
 
 
@@ -40,6 +42,10 @@ class Gone(Exception):
 
 class Pending(Exception):
     """The hosts are not there yet."""
+
+
+class Hopeless(Exception):
+    """The hosts will never come."""
 
 
 def on_each(call: Callable[[int], T], hosts: Iterable[int]) -> dict[int, T | SubmitError]:
@@ -82,7 +88,7 @@ class Fleet(Target):
         """Asks for the hosts, anew if they are `Gone`."""
 
     def confirm(self) -> None:
-        """Raises Pending, Gone, or UsageError if the hosts will never come."""
+        """Raises Pending, Gone or Hopeless."""
 
     def release(self) -> None:
         """Gives back what `acquire` has made."""
@@ -170,23 +176,43 @@ class Fleet(Target):
             parts.append(f"# Its host.sh\n{self._host_script(host)}")
         return "\n".join(parts)
 
+    def probe(self, paths: Mapping[str, list[str]]) -> None:
+        """The watcher of a run that has just been deleted is still clearing up, and would take this job for its own."""
+        super().probe(paths)
+        deadline = time.monotonic() + 300
+        while daemons.is_alive(self.submission.home, WATCHER):
+            if time.monotonic() > deadline:
+                raise SubmitError(f"The watcher of an earlier job is still at work. See {self.submission.home}.")
+            time.sleep(0.2)
+
     def start(self) -> str:
         self.acquire()
         self.watch()
         return f"Started a detached job on {', '.join(self.hosts())}."
 
     def watch(self) -> None:
-        self.submission.update(watcher=socket.gethostname(), watched=time.time())
+        self.submission.update(watcher=socket.gethostname(), watched=time.time(), lacks=self.unset_secrets())
         daemons.spawn(self.submission.home, WATCHER, self.submission.run.location)
 
     def is_watched(self) -> bool:
         state = self.submission.state()
-        if state.get("watcher") == socket.gethostname():
-            return daemons.is_alive(self.submission.home, WATCHER)
-        return time.time() - state.get("watched", 0) < _UNSEEN_SECONDS
+        is_far = (
+            state.get("watcher") != socket.gethostname() and time.time() - state.get("watched", 0) < _UNSEEN_SECONDS
+        )
+        return is_far or daemons.is_alive(self.submission.home, WATCHER)
 
     def standing(self) -> Standing:
-        """Takes over from a watcher that has died, if it has left anything running."""
+        if self.submission.state().get("lacks") and not self.unset_secrets():
+            daemons.end(self.submission.home, WATCHER)
+        found, warnings = self._taken_over(), []
+        if found.is_ending or found.status == "unknown" or found.note.startswith(_REVIVED):
+            warnings.append(self.left_running())
+        if found.is_live and (lacks := self.submission.state().get("lacks")):
+            warnings.append(f"To let its watcher restart it, export {', '.join(lacks)} and run status again.")
+        return replace(found, note=" ".join(filter(None, [found.note, *warnings])))
+
+    def _taken_over(self) -> Standing:
+        """From a watcher that has died, if it has left anything running."""
         is_watched, state = self.is_watched(), self.submission.state()
         if state.get("ended") and not self.left_running():
             return Standing(state["ended"], state["note"])
@@ -205,20 +231,21 @@ class Fleet(Target):
             ending = "stopped" if found.status == "queued" else found.status
             return Standing(ending, "Its processes and its watcher are gone. Submit it again to go on.")
         self.watch()
-        note = f"Its watcher had died, and is started again. {self.left_running() or ''} {found.note}"
-        return Standing(found.status, note.strip(), is_ending=not found.is_live)
+        return Standing(found.status, f"{_REVIVED} {found.note}".strip(), is_ending=not found.is_live)
 
     def _seen(self, state: dict[str, Any]) -> Standing:
         if state.get("ended"):
             return Standing(state["ended"], state["note"])
         try:
             self.confirm()
-        except (Pending, Gone, UsageError) as wait:
+        except (Pending, Gone, Hopeless) as wait:
             return Standing("queued", str(wait))
+        except SubmitError as error:
+            return Standing("unknown", str(error))
         if not state.get("started"):
             return Standing("queued", state.get("note", ""))
         # When one process ends, all do. So a few hosts speak for a large slice.
-        answers = on_each(lambda host: self.look(host, state["attempt"]), range(min(len(self.hosts()), 8))).values()
+        answers = on_each(lambda host: self.look(host, state["attempt"]), range(min(len(self.hosts()), 4))).values()
         statuses = [one.status for answer in answers if isinstance(answer, dict) for one in answer.values()]
         if not statuses:
             return Standing("unknown", str(next(iter(answers))))

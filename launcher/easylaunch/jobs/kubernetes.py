@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import yaml
@@ -50,7 +51,7 @@ class KubernetesJob(Target):
         self._kubectl("version")
 
     def is_away(self, path: str) -> bool:
-        return bool(mount := is_under(path, self.settings.volumes)) and not os.path.isdir(mount or "")
+        return bool(is_under(path, self.settings.volumes)) and not self.settings.mounted_here
 
     def _script(self) -> bytes:
         job = self.submission
@@ -166,10 +167,20 @@ class KubernetesJob(Target):
     def standing(self) -> Standing:
         objects = self._objects("jobs,pods")
         job = next((one for one in objects if one["kind"] == "Job"), None)
+        # A pod's deletionTimestamp is the end of its grace. One on a dead node stays Running after that.
+        overdue = f"{datetime.now(UTC) - timedelta(minutes=1):%FT%TZ}"
+        stuck = [
+            one for one in objects if one["kind"] == "Pod" and one["metadata"].get("deletionTimestamp", "~") < overdue
+        ]
         pods = [one["status"] for one in objects if one["kind"] == "Pod"]
         phases = {pod.get("phase") for pod in pods}
         conditions = job["status"].get("conditions", []) if job else []
         ends = {one["type"]: one for one in conditions if one["status"] == "True"}
+        if stuck:
+            name = stuck[0]["metadata"]["name"]
+            return Standing(
+                "unknown", f"The node of {name} does not answer. If it is off: kubectl delete pod {name} --force"
+            )
         if "Running" in phases:
             return Standing("running")
         if job is None or "deletionTimestamp" in job["metadata"]:

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from easylaunch.jobs.target import Target
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET|PRIVATE)_KEY)$", re.IGNORECASE)
+_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD)(_|$)(?!PATH|FILE|DIR)|_KEY$", re.IGNORECASE)
 _OWN_DIRECTIVES = re.compile(
-    r"(--(nodes|ntasks|ntasks-per-node|time|signal|array|job-name|no-requeue|wrap)(=|\s|$)|-[NntaJ])"
+    r"(^|\s)(--(nodes|ntasks|ntasks-per-node|time|signal|array|job-name|no-requeue|wrap|export)(=|\s|$)|-[NntaJ])"
 )
 
 
@@ -92,6 +92,8 @@ class SSH(Submit):
     """Further arguments of ssh."""
     install: bool = False
     """Make a Python environment on each host, with the versions that are installed here."""
+    packages: tuple[Name, ...] = ()
+    """What the install adds for your recipe, as pip takes it."""
     poll: Duration = 15.0
     """Time between two looks at the hosts."""
 
@@ -101,6 +103,8 @@ class SSH(Submit):
             yield "hosts has one host twice. For several processes on a host, set submit.processes."
         if self.install and self.python:
             yield "install makes a Python of its own. Remove it, or submit.python."
+        if self.packages and not self.install:
+            yield "packages is for an install. Set submit.install."
 
     def create(self, submission: "Submission") -> "Target":
         from easylaunch.jobs.machines import SshHosts
@@ -145,7 +149,7 @@ class Slurm(Submit):
         for directive in self.directives:
             if not directive.startswith("-"):
                 yield f'directives has {directive!r}, which is no option. Write it as in "--mem=0".'
-            elif _OWN_DIRECTIVES.match(directive):
+            elif _OWN_DIRECTIVES.search(directive):
                 yield f"directives has {directive!r}, which submit writes itself. Use the keys of [submit]."
 
     def create(self, submission: "Submission") -> "Target":
@@ -178,15 +182,19 @@ class TpuVm(Submit):
     """Folders that every worker has once submit.setup has run. Paths under them are not refused."""
     python: Line | None = None
     """The Python that runs the job. By default one is installed, with the versions that are installed here."""
+    packages: tuple[Name, ...] = ()
+    """What the install adds for your recipe, as pip takes it."""
     poll: Duration = 60.0
     """Time between two looks at the slice."""
     patience: Duration = 1800.0
-    """How long a slice may be active while its workers do not answer."""
+    """How long a slice that was created may be active while its workers do not answer."""
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        for key in ("spot", "runtime", "create_flags") if self.tpu else ():
-            if getattr(self, key):
+        if self.packages and self.python:
+            yield "packages is for the Python that is installed. Remove it, or submit.python."
+        for key in ("spot", "runtime", "create_flags", "patience") if self.tpu else ():
+            if getattr(self, key) != getattr(TpuVm, key):
                 yield f"{key} is for a slice that is created. Remove it, or give submit.accelerator for submit.tpu."
 
     def create(self, submission: "Submission") -> "Target":
@@ -213,6 +221,8 @@ class Kubernetes(Submit):
     """Labels that a node must have."""
     volumes: dict[str, str | dict[str, Any]] = field(default_factory=dict)
     """Mount path → the name of a PersistentVolumeClaim, or any volume source as a table."""
+    mounted_here: bool = False
+    """This machine has those volumes at the same paths, so `status` can read the run."""
     secret: Name = "easylaunch"
     """The Secret that has a key for each of submit.secrets."""
     namespace: Name | None = None

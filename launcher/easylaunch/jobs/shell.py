@@ -39,6 +39,7 @@ def install(submission: Submission, extras: tuple[str, ...]) -> str:
     wanted = {"gcs": "gs://" in text, "s3": "s3://" in text, "wandb": "wandb" in submission.config["log"]}
     words = [versions["python"].rsplit(".", 1)[0], ",".join([*extras, *filter(wanted.get, wanted)])]
     pins = [f"{name}=={versions[name]}" for name in _PINNED if name in versions]
+    pins += submission.target.settings.packages
     return f'easylaunch_install "$(dirname "$easylaunch_attempt")" {join(words + pins)}'
 
 

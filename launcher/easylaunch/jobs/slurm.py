@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from functools import cached_property
 from pathlib import Path
 from shlex import quote
@@ -27,6 +28,12 @@ def _directive(name: str, value: object) -> str:
     text = str(value)
     escaped = text.replace("\\", "\\\\").replace('"', '\\"')
     return f"--{name}={text}" if quote(text) == text else f'--{name}="{escaped}"'
+
+
+def _environment() -> dict[str, str]:
+    """An allocation's own variables would reach the new job's srun, and a user's filters would hide the job."""
+    hidden = re.compile(r"(SLURM|SQUEUE|SCANCEL)_(?!CONF|JWT)")
+    return {name: value for name, value in os.environ.items() if not hidden.match(name)}
 
 
 class SlurmJob(Target):
@@ -90,23 +97,22 @@ class SlurmJob(Target):
             for name, content in job.files.items():
                 self._files.write(name, content)
         (self._files.path / LOGS).mkdir(exist_ok=True)
-        # From inside an allocation, its own variables would reach the new job's srun.
-        outside = {
-            name: value for name, value in os.environ.items() if not name.startswith("SLURM_") or name == "SLURM_CONF"
-        }
-        answer = client(["sbatch", "--parsable"], os.fsencode(self.preview()), environment=outside)
+        answer = client(["sbatch", "--parsable"], os.fsencode(self.preview()), environment=_environment())
         number, _, cluster = answer.decode().strip().splitlines()[-1].partition(";")
         job.update(id=number, cluster=cluster or None)
         return f"Submitted Slurm job {number}."
 
     def _ask(self, program: str, *arguments: str) -> str:
         cluster = self.submission.state().get("cluster")
-        return client([program, *([f"--clusters={cluster}"] if cluster else []), *arguments]).decode(errors="replace")
+        command = [program, *([f"--clusters={cluster}"] if cluster else []), *arguments]
+        return client(command, environment=_environment()).decode(errors="replace")
 
     def _queue_entry(self) -> tuple[str, str]:
         """Asks by name, because an id that Slurm has forgotten is an error, and may be given to another job."""
         number = self.submission.state().get("id")
-        listing = self._ask("squeue", "--noheader", "--states=all", f"--name={self._job_name}", "--format=%i|%T|%r")
+        listing = self._ask(
+            "squeue", "--noheader", "--all", "--states=all", f"--name={self._job_name}", "--format=%i|%T|%r"
+        )
         rows = (line.strip().split("|", 2) for line in listing.splitlines())
         return next(((row[1], row[2]) for row in rows if row[0] == number), ("", ""))
 

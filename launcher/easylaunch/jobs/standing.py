@@ -43,7 +43,9 @@ def standing_of(run: RunFolder) -> Standing | None:
     status, error = record.get("status", "unknown"), record.get("error") or ""
     is_the_jobs = of_job is not None and record.get("job") == submission.name
     if status == "finished":
-        return Standing(status)
+        # A job that was to replace or extend it may have ended before it got that far.
+        is_untouched = of_job and submission.state().get("found") == [record.get("id"), record.get("step")]
+        return of_job if of_job and is_untouched else Standing(status)
     if of_job and is_the_jobs:
         # A job whose processes have all exited with 0 has finished its run, unless it never got to it.
         ending = of_job if of_job.status != "finished" else Standing("stopped")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from easylaunch.config.merge import Resolved
+from easylaunch.config.tree import with_value
 from easylaunch.errors import ConfigError, DataError, Error, RunError
 from easylaunch.jobs.freezing import freeze, local_paths
 from easylaunch.jobs.standing import standing_of
@@ -47,18 +48,30 @@ def checked(resolved: Resolved[Config], resuming: bool = False, **order: Any) ->
 
 def is_finished(resolved: Resolved[Config], submission: Submission, overwrite: bool) -> bool:
     """Refuses a run that is live, and a folder that holds another run."""
-    run = submission.run
-    while (standing := standing_of(run)) and standing.is_ending:
+    run, deadline = submission.run, time.monotonic() + 60
+    while (standing := standing_of(run)) and standing.is_ending and time.monotonic() < deadline:
         time.sleep(0.5)
     if standing and standing.is_live:
-        doubt = f" ({standing.note})" if standing.status == "unknown" else ""
+        doubt = f" ({standing.note})" if standing.status == "unknown" or standing.is_ending else ""
         state = "may still be running" if doubt else f"is {standing.status} already"
         raise Live(f"{run} {state}{doubt}. To stop it first: easylaunch cancel {shlex.quote(str(run))}")
     if submission.target.is_away(run.location):
-        return False
+        if overwrite:
+            raise RunError(f"--overwrite: this machine cannot see {run}. Delete it there, or give another --run-dir.")
+        return bool(standing and standing.status == "finished" and Submission(run).config == submission.config)
     return Visit.open(
         run, resolved, overwrite=overwrite, resuming=submission.order["resuming"], verb="submit"
     ).is_finished
+
+
+def keep_distributed(resolved: Resolved[Config]) -> None:
+    """A run's own config leaves that section out, but its last job's has it."""
+    earlier = Submission(RunFolder(resolved.config.run_dir or ""))
+    for key, value in (earlier.config["distributed"] if earlier.exists else {}).items():
+        if ("distributed", key) not in resolved.history and value != "none":
+            resolved.config = with_value(
+                resolved.config, ("distributed", key), tuple(value) if isinstance(value, list) else value
+            )
 
 
 def replaced_run(resolved: Resolved[Config]) -> str | None:
@@ -80,7 +93,8 @@ def enqueue(submission: Submission) -> None:
     place = submission.target.place()
     try:
         submission.save()
-        submission.update(**place)
+        record = {} if submission.is_away else submission.run.record() or {}
+        submission.update(**place, found=[record.get("id"), record.get("step")])
         submission.record_status("queued")
     except OSError as error:
         raise RunError(f"run_dir {submission.run} cannot be written: {error.strerror}. Give another.") from None

@@ -59,8 +59,11 @@ class Target(ABC):
         """Refuses what cannot work, and may ask a client. It creates nothing."""
         self.secrets()
 
+    def unset_secrets(self) -> list[str]:
+        return [name for name in self.settings.secrets if name not in os.environ]
+
     def secrets(self) -> dict[str, str]:
-        if unset := [name for name in self.settings.secrets if name not in os.environ]:
+        if unset := self.unset_secrets():
             raise UsageError(f"submit.secrets: {', '.join(unset)} is not set here. Export it.")
         return {name: os.environ[name] for name in self.settings.secrets}
 

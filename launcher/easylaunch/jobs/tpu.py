@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from easylaunch.config.units import seconds
-from easylaunch.errors import ConfigError, SubmitError, UsageError
-from easylaunch.jobs.fleet import Fleet, Gone, Pending
+from easylaunch.errors import ConfigError, SubmitError
+from easylaunch.jobs.fleet import Fleet, Gone, Hopeless, Pending
 from easylaunch.jobs.settings import TpuVm
 from easylaunch.jobs.target import client, is_under, refuse_unseen
 
@@ -29,7 +29,7 @@ class TpuSlice(Fleet):
 
     def __init__(self, settings: TpuVm, submission: Any) -> None:
         super().__init__(settings, submission)
-        self.name, self.patience = settings.tpu or submission.name, seconds(settings.patience)
+        self.name, self.patience = settings.tpu or submission.name, None if settings.tpu else seconds(settings.patience)
         self.at_once, self.most_at_once = 1, 1 if settings.tpu else None
         self._project, self._addresses = settings.project, list[str]()
 
@@ -148,16 +148,16 @@ class TpuSlice(Fleet):
         try:
             client(self._creation(), timeout=1800)
         except SubmitError as error:
-            if "ALREADY_EXISTS" in str(error):
-                self.submission.update(created=False)
-            raise SubmitError(_explained(f"{self.name} cannot be created. {error}")) from None
+            if "ALREADY_EXISTS" not in str(error):  # It has just been found absent, so gcloud has asked twice.
+                raise SubmitError(_explained(f"{self.name} cannot be created. {error}")) from None
 
     def confirm(self) -> None:
         if not self.settings.tpu:
             resource = (self._describe("queued-resources") or {}).get("state", {"state": "deleted"})
             if (state := resource.get("state", "")) == "FAILED":
                 reason = resource.get("failedData", {}).get("error", {}).get("message", "Google gives no reason.")
-                raise UsageError(_explained(f"{self.name} cannot be created: {reason}"))
+                fault = _explained(f"{self.name} cannot be created: {reason}")
+                raise Gone(fault) if self.submission.state().get("restarts") else Hopeless(fault)
             if state in ("SUSPENDING", "SUSPENDED", "DELETING", "deleted"):
                 raise Gone(f"{self.name} is {state.lower()}.")
             if state != "ACTIVE":
@@ -167,7 +167,7 @@ class TpuSlice(Fleet):
         node = self._describe("tpu-vm") or {"state": "deleted"}
         fault = f"{self.name} is {(state := node.get('state', '')).lower()}."
         if state in ("PREEMPTED", "TERMINATED", "STOPPED", "DELETING", "deleted"):
-            raise UsageError(f"{fault} It is yours, so it is not made again.") if self.settings.tpu else Gone(fault)
+            raise Hopeless(f"{fault} It is yours, so it is not made again.") if self.settings.tpu else Gone(fault)
         if state != "READY":
             raise Pending(fault)
         self._addresses = [endpoint["ipAddress"] for endpoint in node["networkEndpoints"]]

@@ -5,15 +5,14 @@ All that it decides is in state.json before it is acted on, so another watcher c
 
 import itertools
 import secrets
-import socket
 import sys
 import time
 from datetime import datetime
 from typing import Any
 
 from easylaunch.config.units import seconds
-from easylaunch.errors import Error, SubmitError, UsageError
-from easylaunch.jobs.fleet import RUNNING, Fleet, Gone, Pending, on_each
+from easylaunch.errors import Error, SubmitError
+from easylaunch.jobs.fleet import RUNNING, Fleet, Gone, Hopeless, Pending, on_each
 from easylaunch.jobs.submission import EVENTS, LOGS, ORDER, Submission
 from easylaunch.jobs.target import verdict
 from easylaunch.parallel.membership import port_for
@@ -31,14 +30,15 @@ class Watcher:
         self._turns = itertools.count()
         self._silent_since: float | None = None
         self._said, self._state = "", submission.state()
+        self._machine = self._state.get("watcher")  # A laptop's name may change with its network.
 
     def run(self) -> None:
         while True:
             try:
                 if self._look():
                     return
-            except (Error, OSError) as error:  # A client, the network or the run's storage may come back.
-                self._try_to_say(f"{error}")
+            except Exception as error:  # Whatever has failed may come back, and the hosts may cost money meanwhile.
+                self._try_to_say(str(error) if isinstance(error, Error | OSError) else repr(error))
             # A cancel is seen within seconds, however rare the looks are.
             deadline = time.monotonic() + seconds(self.settings.poll)
             while (left := deadline - time.monotonic()) > 0:
@@ -79,7 +79,7 @@ class Watcher:
         if not self.job.folder.has(ORDER):
             return self._abandon()
         self._state = state = self.job.state()
-        if state["watcher"] != socket.gethostname():  # Another machine has taken over.
+        if state["watcher"] != self._machine:  # Another machine has taken over.
             return True
         if time.time() - state["watched"] > _HEARTBEAT:
             self.job.update(watched=time.time())
@@ -90,7 +90,7 @@ class Watcher:
                 self._say(str(wait))
             except Gone as loss:
                 self._restart(state, str(loss), renew=True)
-            except UsageError as error:
+            except Hopeless as error:
                 self._end("failed", str(error))
         if not self.job.state().get("ended"):
             return False
@@ -101,6 +101,9 @@ class Watcher:
 
     def _abandon(self) -> bool:
         """The run folder has been removed, and the record of what is to be cleared up with it."""
+        order = f"{self.job.folder.location}/{ORDER}"
+        if not self.job.folder.is_remote and not self.job.is_away and not self.fleet.missing(0, [order]):
+            return False  # The hosts have it, so only this machine has lost its mount.
         if attempt := self._state.get("attempt"):
             self.fleet.discard(attempt)
         if self._state.get("created"):
@@ -111,6 +114,8 @@ class Watcher:
     def _advance(self, state: dict[str, Any]) -> None:
         if self.job.is_cancelled and not state.get("started"):
             return self._end("cancelled", "Cancelled.")
+        if not state.get("started") and (unset := self.fleet.unset_secrets()):
+            return self._end("stopped", f"Its watcher lacks {', '.join(unset)}. Export that, and submit it again.")
         if state.get("renew"):
             self.fleet.acquire()
             self.job.update(renew=False)
@@ -128,7 +133,7 @@ class Watcher:
         ):
             if faults := [one for one in on_each(act, group).values() if isinstance(one, SubmitError)]:
                 if self._is_out_of_patience():
-                    raise UsageError(f"Its hosts do not answer. {faults[0]}")
+                    raise Hopeless(f"Its hosts do not answer. {faults[0]}")
                 raise Pending(f"Waiting for {faults[0]}")
         self._silent_since = None
         self._say(f"Attempt {state.get('restarts', 0)} starts.", started=True, deadline=None)

@@ -40,7 +40,13 @@ done
 if $is_finished || [ -e "$easylaunch_files/cancelled" ]; then exit 0; fi
 [ "$attempt" -lt "$max_restarts" ] || give_up
 # Slurm requeues a preempted job itself, and a requeue would undo scancel.
-case $(squeue --noheader --states=all --jobs="$SLURM_JOB_ID" --format='%T %r') in
-RUNNING* | *TimeLimit*) say "Requeueing." && scontrol requeue "$SLURM_JOB_ID" ;;
-esac
+requeue() {
+  state=$(squeue --noheader --all --states=all --jobs="$SLURM_JOB_ID" --format='%T %r') || return
+  case $state in RUNNING* | *TimeLimit*) say "Requeueing." && scontrol requeue "$SLURM_JOB_ID" ;; esac
+}
+for pause in 1 3 9 27 0; do # A busy controller times out.
+  requeue && exit 75
+  sleep "$pause"
+done
+say "Slurm has not taken the requeue. Submit the run again."
 exit 75
