@@ -7,7 +7,7 @@ import easylaunch
 from easylaunch.context import Context
 from easylaunch.reporting.log import Log
 from easylaunch.runs.checkpoints import find_checkpoint
-from easylaunch.training.assembly import create_layout
+from easylaunch.training.building import create_layout
 from easylaunch.training.weights import load_weights
 
 _ODD = {

@@ -63,7 +63,10 @@ def step(run=ODD):
 def assert_text_stayed_text(*folders):
     """No command in a name has run, and the token is in no file."""
     files = [path for folder in (".", *folders) for path in Path(folder).rglob("*") if path.is_file()]
-    assert files and [path for path in files if path.name == "oops" or TOKEN.encode() in path.read_bytes()] == []
+    assert files
+    for path in files:
+        with contextlib.suppress(FileNotFoundError):  # The job may be running.
+            assert path.name != "oops" and TOKEN.encode() not in path.read_bytes(), path
 
 
 def command_lines():

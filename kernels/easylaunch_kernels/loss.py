@@ -94,11 +94,16 @@ def _permuted(x: Array, order: Array) -> Array:
     return x.at[order].get(unique_indices=True, mode="promise_in_bounds")
 
 
+def chunk_shape(tokens: int, platform: str, chunk_size: int | None = None) -> tuple[int, int]:
+    """How many chunks, of how many tokens."""
+    count = -(-tokens // (chunk_size or (256 if platform == "cpu" else 2048)))
+    return count, -(-tokens // count)
+
+
 def _chunks(chunk_size: int | None, order: Array | None, hidden: Array, *per_token: Array) -> tuple[Array, ...]:
     """Flattens the tokens and splits them into equal chunks, padded with zeros."""
     tokens = per_token[0].size
-    count = -(-tokens // (chunk_size or (256 if target().platform == "cpu" else 2048)))
-    size = -(-tokens // count)
+    count, size = chunk_shape(tokens, target().platform, chunk_size)
 
     def split(x: Array) -> Array:
         x = x if order is None else _permuted(jnp.asarray(x), order)

@@ -43,7 +43,7 @@ def score(
 
 def _score(resolved: Resolved[Config], saved: Saved | None, own: bool) -> dict[str, float]:
     """`own`: the checkpoint is that of the config's run, so its tokenizer and its hooks' weights count."""
-    from easylaunch.training import assembly
+    from easylaunch.training import assembly, building
     from easylaunch.training.clock import Clock
     from easylaunch.training.restoring import restore_hooks
     from easylaunch.training.state import State
@@ -65,8 +65,8 @@ def _score(resolved: Resolved[Config], saved: Saved | None, own: bool) -> dict[s
         assembly.check_batch(context)
         if not (sources := (data := assembly.create_data(context)).eval_sources):
             raise ConfigError("There is nothing to evaluate. Set data.eval_path or data.eval_fraction.")
-        layout = assembly.create_layout(context)
-        compiler, objective = assembly.create_compiler(context, clock), config.objective.create(context)
+        layout = building.create_layout(context)
+        compiler, objective = building.create_compiler(context, clock), config.objective.create(context)
         assembly.check_hosts(context, data)
         weights = load_weights(context, saved)
 

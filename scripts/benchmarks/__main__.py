@@ -1,6 +1,6 @@
 import argparse
 
-from benchmarks import data, importing, kernels, lora, saving, startup, streams, training
+from benchmarks import data, importing, kernels, lora, planning, saving, startup, streams, training
 from benchmarks.cases import CASES
 from benchmarks.machine import machine
 from easylaunch.diagnosis.machine import attached
@@ -9,14 +9,14 @@ parser = argparse.ArgumentParser("scripts/bench", description="Measures speed an
 parser.add_argument(
     "which",
     nargs="*",
-    help=f"any of {', '.join(CASES)}, kernels, data, streams, saving, startup, lora, lora-peers, import",
+    help=f"any of {', '.join(CASES)}, kernels, data, streams, saving, startup, lora, lora-peers, import, plan",
 )
 parser.add_argument("--rounds", type=int, default=3, help="runs of each trainer, interleaved")
 parser.add_argument("--maxtext", metavar="PYTHON", help="also run MaxText, from its own environment")
 parser.add_argument("--easydel", metavar="PYTHON", help="also run EasyDeL, from its own environment")
 arguments, flags = parser.parse_known_args()
 others = {"kernels": kernels, "data": data, "startup": startup, "import": importing}
-others |= {"saving": saving, "streams": streams}
+others |= {"saving": saving, "streams": streams, "plan": planning}
 if unknown := set(arguments.which) - {*CASES, *others, "lora", "lora-peers"}:
     parser.error(f"unknown benchmark {unknown.pop()}")
 machine()

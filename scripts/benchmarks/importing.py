@@ -17,7 +17,8 @@ def _load() -> None:
 
     from easylaunch import Context, load_config
     from easylaunch.reporting.log import Log
-    from easylaunch.training.assembly import create_layout, load_weights
+    from easylaunch.training.building import create_layout
+    from easylaunch.training.weights import load_weights
 
     jax.config.update("jax_num_cpu_devices", 8)
     context = Context(load_config(model={"pretrained": MODEL}, mesh={"fsdp": 4, "tensor": 2}), Log("none"), False)

@@ -62,13 +62,13 @@ def test_four_updates_give_the_expected_losses(packing, micro):
 
 @pytest.mark.parametrize(("name", "warns"), [("HuggingFaceTB/SmolLM2-135M", True), (EXPECTED["model"], False)])
 def test_lora_warns_of_chat_tokens_that_the_base_never_learned(name, warns, capsys):
-    from easylaunch.training import assembly
+    from easylaunch.training import assembly, building
 
     data = {"path": str(CASES / "chat.jsonl"), "chat_template": "chatml"}
     context = easylaunch.Context(
         easylaunch.load_config(model={"pretrained": name}, data=data, lora={"rank": 1}), tiny.QUIET
     )
     assembly.create_data(context)
-    assembly.create_layout(context)
+    building.create_layout(context)
     assembly.load_weights(context, None)
     assert ("--lora.tokens '<|im_start|>' '<|im_end|>'" in capsys.readouterr().err) == warns

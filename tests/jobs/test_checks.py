@@ -31,7 +31,7 @@ def submit(cli, monkeypatch, tmp_path):
     monkeypatch.setenv("EASYLAUNCH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("PATH", "")
-    return lambda target, *flags: cli("submit", "--config", tiny.TINY, *TARGETS[target], *flags)
+    return lambda target, *flags: cli("submit", "--force", "--config", tiny.TINY, *TARGETS[target], *flags)
 
 
 def script_of(target, printed):
@@ -52,7 +52,7 @@ def test_submit_imports_no_jax():
     code = (
         "import sys; from easylaunch.cli.main import main; assert not main(sys.argv[1:]) and 'jax' not in sys.modules"
     )
-    words = ["submit", "--config", tiny.TINY, "--config", "slurm-h100", "--dry-run"]
+    words = ["submit", "--config", tiny.TINY, "--submit.type", "slurm", "--dry-run"]
     subprocess.run([sys.executable, "-c", code, *words], check=True, capture_output=True)
 
 

@@ -4,29 +4,24 @@ import json
 import math
 import re
 import sys
-from pathlib import Path
 from unittest import mock
 
 import jax
 import numpy as np
-from jax.experimental import topologies
 
 import easylaunch
-from easylaunch.parallel.pieces import batch_sharding
+from easylaunch.parallel.chips import hardware_named
 from easylaunch.parallel.settings import AXES
+from easylaunch.planning.absent import absent_devices
+from easylaunch.planning.rows import widest_row
 from easylaunch.reporting.log import Log
-from easylaunch.training import assembly
+from easylaunch.training import building
 from easylaunch.training.clock import Clock
 from easylaunch_kernels import attention
 
 
 def devices_of(name):
-    if name == "cpu":
-        return jax.devices()
-    if name == "h100":
-        figures = Path(__file__).with_name("h100.txtpb").read_text()
-        return topologies.get_topology_desc(name, "cuda", target_config=figures, topology="1x1x8").devices
-    return topologies.get_topology_desc(name, "tpu").devices
+    return jax.devices() if name == "cpu" else absent_devices(hardware_named(name, {}))
 
 
 def lowered_step(devices, mesh, packing=True, **model):
@@ -37,14 +32,12 @@ def lowered_step(devices, mesh, packing=True, **model):
     )
     context = easylaunch.Context(easylaunch.load_config(model=shape, data=data, train=train), Log("none"))
     context.mesh = jax.sharding.Mesh(np.array(devices[: math.prod(mesh)]).reshape(mesh), AXES)
-    parts, rows = assembly.assemble(context, assembly.create_data(context), Clock(), None), batch_sharding(context.mesh)
-    batch = {
-        name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows) for name, x in parts.loader.batch(0)[0].items()
-    }
-    scalars = (jax.ShapeDtypeStruct((), dtype) for dtype in ("uint32", "uint32", "float32"))
-    return parts.step.trace(batch, parts.updater.trainable, parts.updater.shapes, {}, *scalars), context.choices[
-        "attention"
-    ]
+    context.total_steps, row = 9, widest_row(context)
+    layout, updater = building.create_layout(context), building.create_updater(context)
+    objective = context.config.objective.create(context)
+    step = building.create_step(context, building.create_compiler(context, Clock()), objective, updater)
+    batch = building.abstract_batch(objective, layout, row, 32)
+    return step.trace(batch, *building.abstract_arguments(updater)), context.choices["attention"]
 
 
 def matrix_products(text):

@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import math
-import os
 import re
 import subprocess
 import sys
@@ -12,14 +11,15 @@ from pathlib import Path
 
 import pytest
 
-from easylaunch.parallel.flags import environment_for
+from benchmarks.planning import offline, with_compilers
+from easylaunch.parallel.flags import environment_for_compilers
 
 pytestmark = pytest.mark.slow
-COMPILERS = Path(sys.prefix, "compilers")
 LENGTHS = (2048, 4096, 8192, 16384)
 VOCABULARY = 128_000
 MESH = (2, 2, 1, 2)  # data, fsdp, sequence, tensor
-TPUS = {"v5e": "v5e:2x4", "v5p": "v5p:2x2x2", "v6e": "v6e:2x4"}
+TPUS = {"v5e": "v5litepod-8", "v5p": "v5p-16", "v6e": "v6e-8"}
+NAMES = {"cpu": "cpu", "h100": "h100:8", **TPUS}
 
 
 def growth(backend):
@@ -59,33 +59,11 @@ JOBS = {
 
 
 @functools.cache
-def offline():
-    """libtpu looks for a cloud's metadata server, so it runs only in a network namespace of its own."""
-    for command in (["unshare", "--net"], ["unshare", "--map-root-user", "--net"]):
-        if subprocess.run([*command, "true"], capture_output=True).returncode == 0:
-            return command
-    pytest.skip("the kernel allows this user no network namespace")
-
-
-@functools.cache
 def compiled(hardware):
-    assert COMPILERS.is_dir(), "scripts/test --all installs the compilers"
-    environment = os.environ | environment_for("tpu" if hardware in TPUS else "gpu" if hardware == "h100" else None, {})
-    environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(COMPILERS), "TPU_LOG_DIR": "disabled"}
-    environment |= {
-        "TPU_SKIP_MDS_QUERY": "1",
-        "TPU_WORKER_HOSTNAMES": "localhost",
-        "TPU_ACCELERATOR_TYPE": "v5litepod-8",
-    }
-    command = [
-        sys.executable,
-        Path(__file__).with_name("compile_for.py"),
-        TPUS.get(hardware, hardware),
-        json.dumps(JOBS[hardware]),
-    ]
-    done = subprocess.run(
-        [*(offline() if hardware in TPUS else []), *command], capture_output=True, text=True, env=environment
-    )
+    script, name = Path(__file__).with_name("compile_for.py"), NAMES[hardware]
+    command = [*offline(), sys.executable, script, name, json.dumps(JOBS[hardware])]
+    environment = with_compilers() | ({} if hardware == "cpu" else environment_for_compilers({}))
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
 

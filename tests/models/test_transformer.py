@@ -7,7 +7,7 @@ import tiny
 from easylaunch import Context, load_config
 from easylaunch.models.transformer import Cache
 from easylaunch.reporting.log import Log
-from easylaunch.training.assembly import create_layout
+from easylaunch.training.building import create_layout
 
 IDS = np.random.default_rng(0).integers(264, size=(2, 256))
 SHAPE = {

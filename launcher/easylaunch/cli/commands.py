@@ -9,6 +9,7 @@ from easylaunch.cli.eval import Evaluate
 from easylaunch.cli.export import Export
 from easylaunch.cli.init import Init
 from easylaunch.cli.logs import Logs
+from easylaunch.cli.plan import Plan
 from easylaunch.cli.report import Report
 from easylaunch.cli.resume import Resume
 from easylaunch.cli.status import Status
@@ -26,6 +27,7 @@ COMMANDS: dict[str, type] = {
     "data prepare": Prepare,
     "data preview": Preview,
     "data tokenizer": TrainTokenizer,
+    "plan": Plan,
     "doctor": Doctor,
     "submit": Submit,
     "status": Status,

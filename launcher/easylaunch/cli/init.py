@@ -20,7 +20,7 @@ class Init:
         if self.name is None:
             for path in packaged().values():
                 about = path.read_text("utf-8").split("\n")[0].strip('#" ')
-                print(f"{path.stem:<18}{'recipe' if path.suffix == '.py' else 'config':<8}{about}")
+                print(f"{path.stem:<22}{'recipe' if path.suffix == '.py' else 'config':<8}{about}")
             return
         if (source := find_packaged(self.name)) is None:
             near = "".join(f" Did you mean {one}?" for one in difflib.get_close_matches(self.name, packaged(), 1))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from easylaunch.diagnosis.machine import attached
-from easylaunch.parallel.flags import environment_for
+from easylaunch.parallel.flags import environment_for, environment_for_compilers
 
 
 def _unraisable(event: Any) -> None:
@@ -34,6 +34,15 @@ def _restart_with_huge_pages() -> None:
         if "hugetlb" not in theirs and "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
             tunables = ":".join(filter(None, [theirs, "glibc.malloc.hugetlb=1"]))
             os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": tunables})
+
+
+def keep_to_cpu(for_compilers: bool = False) -> None:
+    """For work on other hardware's behalf. JAX's platform is not put in the environment, which a job inherits."""
+    if for_compilers:
+        os.environ.update(environment_for_compilers(os.environ))
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
 
 
 def run() -> int:

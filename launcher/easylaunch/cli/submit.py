@@ -1,14 +1,19 @@
 """easylaunch submit"""
 
+import os
 import shlex
 import sys
 from dataclasses import dataclass
 
 from easylaunch.cli.arguments import Layers, Positional
+from easylaunch.cli.process import keep_to_cpu
+from easylaunch.config.merge import Resolved
 from easylaunch.config.units import Count
 from easylaunch.errors import UsageError
 from easylaunch.loading import resolve, resolve_run
+from easylaunch.parallel.chips import hardware_named
 from easylaunch.runs.folder import RunFolder
+from easylaunch.schema import Config
 
 
 def say(text: str) -> None:
@@ -26,6 +31,8 @@ class Submit:
     """Print what would be sent, and do nothing."""
     overwrite: bool = False
     """Replace the run that the folder holds."""
+    force: bool = False
+    """Submit even if the estimate says that the run does not fit."""
     sweep: tuple[str, ...] = ()
     """KEY=A,B: make a run for each value. Several of these make one for each combination."""
     max_parallel: Count | None = None
@@ -40,6 +47,16 @@ class Submit:
             raise UsageError("--max-parallel is for a sweep. Add --sweep KEY=A,B, or remove it.")
         self._sweep() if self.sweep else self._one()
 
+    def _check_fit(self, runs: list[Resolved[Config]]) -> None:
+        submit = runs[0].config.submit
+        if self.force or not (name := getattr(submit, "hardware", None)):
+            return
+        hardware = hardware_named(name, os.environ | submit.env)
+        keep_to_cpu()
+        from easylaunch.planning.gate import check_fit
+
+        check_fit(runs, hardware, say)
+
     def _one(self) -> None:
         files, flags = self.layers.files, self.layers.flags
         resolved = resolve_run(RunFolder.of_run(self.run), files, flags) if self.run else resolve(files, flags)
@@ -51,6 +68,7 @@ class Submit:
             say(notice)
         replaces = submitting.replaced_run(resolved) if self.overwrite and not self.dry_run else None
         job = submitting.checked(resolved, resuming=bool(self.run), replaces=replaces)
+        self._check_fit([resolved])
         if self.dry_run:
             return print(job.target.preview(), end="")
         if submitting.submit(resolved, job, self.overwrite, say):
@@ -62,6 +80,7 @@ class Submit:
 
         runs = members(self.sweep, lambda values: resolve(self.layers.files, [*self.layers.flags, *values]))
         sweep = Sweep(runs, self.max_parallel, self.overwrite, self.dry_run)
+        self._check_fit(runs)
         if self.dry_run:
             return print(*(job.target.preview() for job in sweep.jobs), sep="---\n", end="")
         sweep.submit(say)

@@ -30,6 +30,14 @@ def _show_duration(duration: float | str) -> str:
     return f"{int(total // _SECONDS[unit])}{unit}" if unit else f"{total!r}s"
 
 
+def size_in_bytes(size: int | str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    total = found and int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    if not total:
+        raise ValueError("is not a size. Write 500MB or 20GiB")
+    return total
+
+
 def _pattern(text: str) -> str:
     try:
         re.compile(text)
@@ -65,5 +73,6 @@ NonNegative = Annotated[float, Bounds(at_least=0)]
 Share = Annotated[float, Bounds(at_least=0, at_most=1)]
 ShareBelowOne = Annotated[float, Bounds(at_least=0, below=1)]
 Duration = Annotated[float | str, Convert("duration", seconds, _show_duration)]
+Size = Annotated[int | str, Convert("size", size_in_bytes)]
 Pattern = Annotated[str, Convert("pattern", _pattern)]
 PathText = Annotated[str, Convert("path", absolute)]

@@ -14,7 +14,7 @@ from easylaunch.models.attention import needs_of
 from easylaunch.models.settings import Transformer
 from easylaunch.parallel.pieces import batch_devices
 from easylaunch.runs.provenance import versions
-from easylaunch.training import assembly
+from easylaunch.training import assembly, building
 
 
 def examine(context: Context) -> bool:
@@ -42,7 +42,7 @@ def _build(context: Context) -> None:
     """The rows of chats and pairs are as wide as their data needs, so that is read if the config names any."""
     if isinstance(context.config.data, Examples) and context.config.data.path is not None and context.row is None:
         assembly.create_data(context)
-    assembly.create_layout(context)
+    building.create_layout(context)
 
 
 def tune(context: Context) -> None:

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from easylaunch.config.fields import Convert, OneOf, Settings
 from easylaunch.config.units import Count, Duration, Natural, seconds
+from easylaunch.parallel.chips import CHIPS, Hardware, chip_named
 
 if TYPE_CHECKING:
     from easylaunch.jobs.submission import Submission
@@ -31,8 +32,22 @@ def _name(text: str) -> str:
     return text
 
 
+def _gpu(text: str) -> str:
+    if not (chip := chip_named(text)) or chip.platform != "gpu":
+        known = ", ".join(name for name, chip in CHIPS.items() if chip.platform == "gpu")
+        raise ValueError(f"is none of {known}. Leave it out for another")
+    return chip.name
+
+
 Line = Annotated[str, Convert("line of text", _line)]
 Name = Annotated[str, Convert("name", _name)]
+Gpu = Annotated[str, Convert("GPU", _gpu)]
+_GKE_TPUS = {
+    "tpu-v4-podslice": "v4",
+    "tpu-v5-lite-podslice": "v5litepod",
+    "tpu-v5p-slice": "v5p",
+    "tpu-v6e-slice": "v6e",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +67,13 @@ class Submit(Settings):
     grace: Duration = 300.0
     """The time that a job gets to save, between the signal to stop and being killed."""
 
+    is_elsewhere: ClassVar = True
+
+    @property
+    def hardware(self) -> str | None:
+        """As `plan --target` takes it, if the keys tell."""
+        return None
+
     def problems(self) -> Iterator[str]:
         for name in self.env:
             if not _VARIABLE.fullmatch(name):
@@ -68,6 +90,8 @@ class Submit(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Local(Submit):
     """A detached job on this machine."""
+
+    is_elsewhere = False
 
     processes: Count = 1
     """Processes on each host. They split its GPUs."""
@@ -120,6 +144,8 @@ class Slurm(Submit):
     """Nodes in the job."""
     gpus_per_node: Natural = 0
     """GPUs on each."""
+    gpu: Gpu | None = None
+    """Their kind, such as h100, for checking that the run fits. Slurm is not told."""
     tasks_per_node: Count = 1
     """Processes on each. They split its GPUs."""
     cpus_per_task: Count | None = None
@@ -134,6 +160,10 @@ class Slurm(Submit):
     """The account to charge."""
     directives: tuple[Line, ...] = ()
     """Further options of sbatch, as they would follow #SBATCH: "--mem=0"."""
+
+    @property
+    def hardware(self) -> str | None:
+        return f"{self.gpu}:{self.gpus_per_node}x{self.nodes}" if self.gpu and self.gpus_per_node else None
 
     def derived(self) -> dict[str, Any]:
         return {"grace": min(300.0, seconds(self.time) / 4) if self.time else 300.0}
@@ -189,6 +219,10 @@ class TpuVm(Submit):
     patience: Duration = 1800.0
     """How long a slice that was created may be active while its workers do not answer."""
 
+    @property
+    def hardware(self) -> str | None:
+        return self.accelerator if chip_named((self.accelerator or "").rpartition("-")[0]) else None
+
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         if self.packages and self.python:
@@ -213,6 +247,8 @@ class Kubernetes(Submit):
     """Pods in the job."""
     gpus_per_node: Natural = 0
     """nvidia.com/gpu for each."""
+    gpu: Gpu | None = None
+    """Their kind, such as h100, for checking that the run fits. It selects no node."""
     tpus_per_node: Natural = 0
     """google.com/tpu for each."""
     resources: dict[str, str] = field(default_factory=dict)
@@ -235,6 +271,13 @@ class Kubernetes(Submit):
     """Of the pods."""
     pod: dict[str, Any] = field(default_factory=dict)
     """Further fields of the pod's spec, such as tolerations and serviceAccountName."""
+
+    @property
+    def hardware(self) -> str | None:
+        tpu = _GKE_TPUS.get(self.node_selector.get("cloud.google.com/gke-tpu-accelerator", ""))
+        if tpu and self.tpus_per_node:
+            return str(Hardware(CHIPS[tpu], self.nodes * self.tpus_per_node, 1, 0))
+        return f"{self.gpu}:{self.gpus_per_node}x{self.nodes}" if self.gpu and self.gpus_per_node else None
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.sharding import PartitionSpec
 
-from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, usable
+from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, per_shard, token_spec, usable
 from easylaunch_kernels.linear import project
 
 
@@ -90,12 +91,25 @@ class TiedHead(Adaptable):
         self.shape = outputs, inputs
 
 
+def _look_up(table: Array, ids: Array) -> Array:
+    """Each device looks up all the tokens in its own columns. So rows travel, and never the table or its gradient."""
+    spec = token_spec(len(ids), ids.shape[-1], table.shape[1]) if ids.ndim == 2 else PartitionSpec()
+    if not (axes := tuple(filter(None, spec))):
+        return constrain(constrain(table, FEATURES, None)[ids], ROWS, TOKENS, None)
+
+    def own_columns(table: Array, ids: Array) -> Array:
+        rows = table[jax.lax.all_gather(ids, axes)]  # [devices, rows, tokens, columns]
+        return jax.lax.all_to_all(rows, axes, 0, 3, tiled=True)[0]
+
+    return constrain(per_shard(own_columns, (PartitionSpec(None, axes), spec), spec)(table, ids), ROWS, TOKENS, None)
+
+
 class Embedding(Adaptable):
     def __init__(self, rows: int, size: int, *, std: float, dtype: Any, rngs: nnx.Rngs, scale: float = 1.0) -> None:
         self.weight, self.scale = _normal((rows, size), std, dtype, rngs), scale
 
     def __call__(self, ids: Array) -> Array:
-        rows = constrain(constrain(self.with_token_rows(self.weight[...]), FEATURES, None)[ids], ROWS, TOKENS, None)
+        rows = _look_up(self.with_token_rows(self.weight[...]), ids)
         return rows if self.scale == 1 else rows.astype(jnp.float32) * self.scale
 
 

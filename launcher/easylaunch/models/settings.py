@@ -150,7 +150,7 @@ class Transformer(Settings):
     attention: Execution[AttentionName | str] = "auto"
     """Attention back end, or the name of one that a recipe registers. auto: the fastest that suits."""
     remat: Execution[Literal["auto", "none", "selective", "full"]] = "auto"
-    """What the backward pass recomputes to save memory. auto: selective on accelerators, none on a CPU."""
+    """What the backward pass recomputes to save memory. auto: the fastest that fits."""
     scan_layers: Execution[bool | Literal["auto"]] = "auto"
     """Compile one group of layers and loop over it. auto: yes, except for up to 16 layers on a CPU."""
 
@@ -213,7 +213,7 @@ class Transformer(Settings):
         on_cpu = context.mesh.devices.flat[0].platform == "cpu"
         automatic = {
             "dtype": "float32" if on_cpu else "bfloat16",
-            "remat": "none" if on_cpu else "selective",
+            "remat": context.choices.get("remat", "none" if on_cpu else "selective"),
             "scan_layers": not on_cpu or self.num_hidden_layers > 16,
         }
         chosen: dict[str, Any] = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -15,18 +16,27 @@ from easylaunch.models.layers import Embedding, LayerNorm, Linear, RMSNorm, Stac
 from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain
 from easylaunch_kernels.fused import is_cudnn_forward
 from easylaunch_kernels.scores import SAVED, Scoring
+from easylaunch_kernels.target import target
 from easylaunch_kernels.vanilla import masked_attention
 
 # `Transformer` settings with nothing left none or "auto".
 Shape = Any
 Attend = Callable[..., Array]
 
+
+def _keeping(*names: str) -> Any:
+    policies = jax.checkpoint_policies
+    return policies.save_from_both_policies(
+        policies.save_only_these_names("q", "k", "v", SAVED, "o", *names), is_cudnn_forward
+    )
+
+
 _REMAT_POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
     # The narrow tensors stay. The MLP's wide ones, which are most of a layer's memory, are recomputed.
-    "selective": jax.checkpoint_policies.save_from_both_policies(
-        jax.checkpoint_policies.save_only_these_names("q", "k", "v", SAVED, "o"), is_cudnn_forward
-    ),
+    "selective": _keeping(),
+    # No product is computed twice. An accelerator repeats a norm or an activation faster than it stores one.
+    "none": _keeping("wide", "down"),
 }
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -62,6 +72,11 @@ def _norm(shape: Shape, size: int) -> RMSNorm:
     return RMSNorm(size, eps=shape.rms_norm_eps, dtype=shape.param_dtype, offset=float(shape.norm_type == "rms_offset"))
 
 
+def _features(x: Array, name: str) -> Array:
+    """Left to itself, the partitioner may move tokens to the weights."""
+    return checkpoint_name(constrain(x, ROWS, TOKENS, FEATURES), name)
+
+
 class Attention(nnx.Module):
     def __init__(self, shape: Shape, attend: Attend, rngs: nnx.Rngs) -> None:
         q_size, kv_size = shape.num_attention_heads * shape.head_dim, shape.num_key_value_heads * shape.head_dim
@@ -78,7 +93,7 @@ class Attention(nnx.Module):
         self, x: Array, tokens: Tokens, keys: Array | None, window: int | None, cache: Cache | None
     ) -> tuple[Array, Cache | None]:
         q, k, v = (
-            checkpoint_name(project(x, keys), name).reshape(*x.shape[:2], -1, self.head_dim)
+            _features(project(x, keys), name).reshape(*x.shape[:2], -1, self.head_dim)
             for name, project in (("q", self.q_proj), ("k", self.k_proj), ("v", self.v_proj))
         )
         if self.q_norm is not None and self.k_norm is not None:
@@ -93,7 +108,9 @@ class Attention(nnx.Module):
             scoring = Scoring(self.scale, window=window, soft_cap=self.soft_cap)
             distance = tokens.positions[:, :, None] - jnp.arange(cache.k.shape[1])
             out = masked_attention(q, cache.k, cache.v, scoring.reaches(distance, distance), scoring)
-        return checkpoint_name(self.o_proj(out.reshape(*x.shape[:2], -1), keys), "o"), cache
+        return checkpoint_name(
+            self.o_proj(constrain(out.reshape(*x.shape[:2], -1), ROWS, TOKENS, FEATURES), keys), "o"
+        ), cache
 
 
 class MLP(nnx.Module):
@@ -107,10 +124,10 @@ class MLP(nnx.Module):
     def __call__(self, x: Array, keys: Array | None) -> Array:
         activate = _ACTIVATIONS[self.activation]
         if self.gate_proj is None:
-            wide = activate(self.up_proj(x, keys))
+            wide = activate(_features(self.up_proj(x, keys), "wide"))
         else:
-            wide = activate(self.gate_proj(x, keys)) * self.up_proj(x, keys)
-        return self.down_proj(constrain(wide, ROWS, TOKENS, FEATURES), keys)
+            wide = activate(_features(self.gate_proj(x, keys), "wide")) * _features(self.up_proj(x, keys), "wide")
+        return checkpoint_name(self.down_proj(constrain(wide, ROWS, TOKENS, FEATURES), keys), "down")
 
 
 class Block(Stacked):
@@ -192,9 +209,9 @@ class Decoder(nnx.Module):
         def group(windows: tuple[int | None, ...], x: Array, members: Any) -> tuple[Array, Any]:
             caches = []
             for index, window in enumerate(windows):
-                block, number, layer_cache = jax.tree.map(lambda leaf: leaf[index], members)  # noqa: B023
+                block, number, layer_cache = jax.tree.map(itemgetter(index), members) if windows[1:] else members
                 layer = partial(Block.__call__, window=window)
-                if shape.remat != "none":
+                if shape.remat != "none" or target().platform != "cpu":
                     layer = jax.checkpoint(layer, policy=_REMAT_POLICIES[shape.remat])  # type: ignore[assignment]
                 x, layer_cache = layer(block, x, tokens[window], fold(keys, number), layer_cache)
                 caches.append(layer_cache)
@@ -202,7 +219,9 @@ class Decoder(nnx.Module):
 
         def stretch(x: Array, start: int, end: int, size: int) -> tuple[Array, Any]:
             layers = self.layers, jnp.arange(1, shape.num_hidden_layers + 1), cache
-            groups = jax.tree.map(lambda leaf: leaf[start:end].reshape(-1, size, *leaf.shape[1:]), layers)
+            groups = jax.tree.map(itemgetter(slice(start, end)), layers)
+            if size > 1:  # Otherwise not, since XLA makes a copy of each weight that is reshaped.
+                groups = jax.tree.map(lambda leaf: leaf.reshape(-1, size, *leaf.shape[1:]), groups)
             body = partial(group, windows[start : start + size])
             x, caches = jax.lax.scan(body, x, groups, unroll=not shape.scan_layers)
             return x, jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), caches)
@@ -218,8 +237,10 @@ class CausalLM(nnx.Module):
     """The decoder and its output matrix."""
 
     partition_rules: ClassVar = {
-        r"(embed_tokens|lm_head|[qkv]_proj|gate_proj|up_proj)\.weight": ("tensor", "fsdp"),
-        r"(o_proj|down_proj)\.weight": ("fsdp", "tensor"),
+        r"(embed_tokens|lm_head)\.weight": ("tensor", "fsdp+sequence"),
+        # A GPU gathers along a matrix's first dimension. For another, it would keep a turned copy of the whole stack.
+        r"([qkv]_proj|gate_proj|up_proj)\.weight": ("tensor+fsdp+sequence", None),
+        r"(o_proj|down_proj)\.weight": ("fsdp+sequence", "tensor"),
         r"norm\.weight": (),
     }
 

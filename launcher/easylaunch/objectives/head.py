@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, per_shard, usable
+from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, per_shard, token_spec, usable
 from easylaunch_kernels import CrossEntropy, cross_entropy, token_log_probs
 
 
@@ -52,13 +52,20 @@ def _call(function: Any, batch: dict[str, Array]) -> Array:
 
 def _on_shards(shard: Callable[..., Any], model: Any, batch: dict[str, Array]) -> Any:
     """Each device cuts its own rows into chunks, so the head is gathered once, not once for each chunk."""
-    hidden, head = _call(model.hidden_states, batch), constrain(model.output_matrix(), FEATURES, None)
+    hidden, head = _call(model.hidden_states, batch), model.output_matrix()
+    axes = tuple(filter(None, token_spec(*hidden.shape)))
     rows = PartitionSpec(usable(ROWS, len(hidden)), usable(TOKENS, hidden.shape[1]))
     # Devices may skip different chunks only if a chunk needs no word between them.
     skips = all(axis in tuple(rows) or not usable(axis) for axis in (ROWS, TOKENS, FEATURES))
     cap = getattr(model, "logit_soft_cap", None)
-    run = per_shard(lambda *arrays: shard(*arrays, skips, cap), (rows, PartitionSpec(), rows, rows), rows)
-    return run(hidden, head, batch["targets"], batch["mask"])
+
+    def own(hidden: Array, head: Array, *rest: Array) -> Any:
+        if axes:  # By hand, so that it travels in the narrow type, and its gradient is scattered and not summed whole.
+            head = jax.lax.all_gather(head.astype(hidden.dtype), axes, axis=1, tiled=True)
+        return shard(hidden, head, *rest, skips, cap)
+
+    run = per_shard(own, (rows, PartitionSpec(None, axes or None), rows, rows), rows)
+    return run(hidden, head if axes else constrain(head, FEATURES, None), batch["targets"], batch["mask"])
 
 
 def _from_logits(model: Any, batch: dict[str, Array]) -> tuple[Array, Array, Array]:

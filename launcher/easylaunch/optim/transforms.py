@@ -81,7 +81,24 @@ def muon(momentum: float, state_dtype: str, others: optax.GradientTransformation
     orthogonal = optax.contrib.scale_by_muon(beta=momentum, mu_dtype=state_dtype, weight_dimension_numbers=matrices)
     # An orthogonal matrix's entries have a root mean square of 1/√(longer side), and AdamW's updates about 0.2.
     like_adam = optax.stateless_with_tree_map(lambda update, _: update * 0.2 * max(update.shape[-2:]) ** 0.5)
-    return Stackwise(*optax.partition({"muon": optax.chain(orthogonal, like_adam), "others": others}, labels))
+    return Stackwise(*optax.partition({"muon": optax.chain(_in_turn(orthogonal), like_adam), "others": others}, labels))
+
+
+def _in_turn(muon: optax.GradientTransformation) -> optax.GradientTransformation:
+    """One layer of a stack at a time. All at once, each device would gather the whole stack."""
+
+    def update(gradients: Weights, state: Any, weights: Any = None) -> tuple[Weights, Any]:
+        def one(pair: tuple[jax.Array, jax.Array]) -> Any:
+            direction, new = muon.update(pair[0], state._replace(mu=pair[1]))
+            return direction, new.mu
+
+        pairs = jax.tree.map(
+            lambda *pair: jax.lax.map(one, pair) if pair[0].ndim > 2 else one(pair), gradients, state.mu
+        )
+        directions, mu = (jax.tree.map(lambda _, pair: pair[index], gradients, pairs) for index in (0, 1))  # noqa: B023
+        return directions, state._replace(count=optax.safe_increment(state.count), mu=mu)
+
+    return optax.GradientTransformation(muon.init, update)
 
 
 def layer_by_layer(optimizer: optax.GradientTransformation, layout: Layout) -> optax.GradientTransformation:

@@ -29,6 +29,7 @@ class Updater:
         if not hasattr(optimizer, "init") or not hasattr(optimizer, "update"):
             raise ConfigError(f"The optimizer's create gave a {type(optimizer).__name__}. Return an Optax optimizer.")
         self.optimizer = optimizer if isinstance(optimizer, Stackwise) else layer_by_layer(optimizer, layout)
+        self.is_stackwise = isinstance(optimizer, Stackwise)
         self.schedule, self.layout, self.clip_norm = schedule, layout, clip_norm
         trains = {name: layout.where(name, is_trained) for name in layout.parameters}
         self.trainable = {name: layout.shapes[name] for name, layers in trains.items() if layers.any()}
@@ -64,7 +65,7 @@ class Updater:
         with self.schedule.pinned(rate):
             updates, new_state = self.optimizer.update(gradients, state, wide)
         # Ours turn finite gradients into finite updates. Not waiting to see lets XLA update the state in place.
-        if not isinstance(self.optimizer, Stackwise):
+        if not self.is_stackwise:
             finite &= jnp.isfinite(optax.tree.norm(updates))
         new = optax.apply_updates(wide, self.unfrozen(updates)), new_state
         weights, state = jax.tree.map(

@@ -3,6 +3,7 @@
 The step has already split the batch over `data`, so a model sees its rows spread over `fsdp` alone.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,13 @@ def usable(axis: str | None, *sizes: int) -> str | None:
     if axis is None or axis not in mesh.auto_axes or mesh.shape[axis] == 1:
         return None
     return axis if all(size % mesh.shape[axis] == 0 for size in sizes) else None
+
+
+def token_spec(rows: int, length: int, width: int) -> PartitionSpec:
+    """How tokens are spread, if those devices can also share out a matrix's `width` columns. Otherwise, not at all."""
+    axes = usable(ROWS, rows), usable(TOKENS, length)
+    devices = math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in filter(None, axes))
+    return PartitionSpec() if width % devices else PartitionSpec(*axes)
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:

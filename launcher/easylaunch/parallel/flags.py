@@ -28,6 +28,7 @@ _FLAGS: dict[str, tuple[str, dict[str, object]]] = {
     ),
 }
 _MEMORY = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_FRACTION = "0.9"  # JAX's own 0.75 leaves a quarter of the memory unused.
 
 
 def environment_for(platform: str | None, environment: Mapping[str, str]) -> dict[str, str]:
@@ -40,5 +41,21 @@ def environment_for(platform: str | None, environment: Mapping[str, str]) -> dic
     ours = [f"--{name}={value}" for name, value in flags.items() if not {name, f"no{name}"} & named]
     changes = {variable: " ".join([*ours, theirs]).strip()} if not theirs or theirs.startswith("-") else {}
     if platform == "gpu" and not any(name in environment for name in _MEMORY):
-        changes[_MEMORY[0]] = "0.9"  # JAX's own 0.75 leaves a quarter of the memory unused.
+        changes[_MEMORY[0]] = _FRACTION
     return changes
+
+
+def memory_fraction(environment: Mapping[str, str]) -> float:
+    """The share of a GPU's memory that a run's allocator hands out."""
+    given = next((environment[name] for name in _MEMORY if name in environment), _FRACTION)
+    try:
+        return float(given)
+    except ValueError:
+        return float(_FRACTION)
+
+
+def environment_for_compilers(environment: Mapping[str, str]) -> dict[str, str]:
+    """To compile as a run would, for hardware that is not here. libtpu then asks no metadata server."""
+    detached = {"TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}  # It opens no chip, so it needs no lock.
+    quiet = {"TPU_WORKER_HOSTNAMES": "localhost", "TPU_ACCELERATOR_TYPE": "v5litepod-8", "TPU_LOG_DIR": "disabled"}
+    return environment_for("gpu", environment) | environment_for("tpu", environment) | quiet | detached

@@ -8,29 +8,14 @@ import time
 import jax
 import jax.numpy as jnp
 
-# Dense bfloat16 TFLOP/s of one JAX device, as its maker states them. The first name that the device's kind has counts.
-_PEAKS = {
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5e": 197,
-    "TPU v5": 459,
-    "TPU v6": 918,
-    "A100": 312,
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "L40S": 362,
-}
+from easylaunch.parallel.chips import chip_of
 
 
 @functools.cache
 def peak_flops() -> float:
     """Of all the devices together. For a kind that is not listed, a matrix product is timed."""
-    device = jax.local_devices()[0]
-    if stated := next((peak for kind, peak in _PEAKS.items() if kind in device.device_kind), None):
-        return stated * 1e12 * jax.device_count()
+    if chip := chip_of(jax.local_devices()[0].device_kind):
+        return chip.tflops * 1e12 * jax.device_count()
     return timed_flops()
 
 

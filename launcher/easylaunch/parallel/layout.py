@@ -4,6 +4,7 @@ Layers that repeat are stored stacked, as `model.layers.mlp.up_proj.weight` with
 partition rules and optimizers see its members instead: `model.layers.0.mlp.up_proj.weight`, and so on.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from easylaunch.errors import ConfigError
 from easylaunch.models.layers import Stacked
-from easylaunch.parallel.rules import partition
+from easylaunch.parallel.rules import Rule, partition, rule_for
 
 Weights = dict[str, Array]
 
@@ -40,6 +41,7 @@ class Layout:
     def __init__(self, build: Callable[[Array], Any], mesh: Mesh, rules: Mapping[str, Any]) -> None:
         self._build, self.mesh = build, mesh
         self.notices: list[str] = []
+        self.rules: dict[str, Rule] = {}
         with jax.set_mesh(mesh):
             jax.eval_shape(self._survey, np.uint32(0))
         self.check_patterns("mesh.rules", rules)
@@ -47,7 +49,8 @@ class Layout:
         """By stored name, with shardings."""
         for name, shape in self._shapes.items():
             stacked, members = self.is_stacked(name), self.members(name)
-            spec = partition(members, shape.shape[stacked:], [*rules.items(), *self._rules.items()], mesh, self.notices)
+            self.rules[name] = rule_for(members, shape.shape[stacked:], [*rules.items(), *self._rules.items()])
+            spec = partition(self.rules[name], shape.shape[stacked:], mesh.shape, members[0], self.notices)
             sharding = NamedSharding(mesh, PartitionSpec(*[None] * stacked, *spec))
             self.shapes[name] = jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding)
 
@@ -115,16 +118,25 @@ class Layout:
             for name in names
         }
 
-    def placed(self, tree: Any) -> Any:
-        """The shapes of `tree` with shardings: a leaf with a weight's name and shape lies as that does."""
-        known = {(name, shape.shape): shape.sharding for name, shape in self.shapes.items()}
+    @functools.cached_property
+    def _owners(self) -> dict[tuple[str, tuple[int, ...]], str]:
+        owners = {(name, shape.shape): name for name, shape in self.shapes.items()}
         for name in filter(self.is_stacked, self.shapes):
-            sharding = NamedSharding(self.mesh, PartitionSpec(*self.shapes[name].sharding.spec[1:]))
-            known |= {(member, self.shapes[name].shape[1:]): sharding for member in self.members(name)}
+            owners |= {(member, self.shapes[name].shape[1:]): name for member in self.members(name)}
+        return owners
+
+    def owner(self, path: tuple[Any, ...], shape: tuple[int, ...]) -> str | None:
+        """The stored weight whose name and shape, or one of whose layers', a leaf of a tree has."""
+        found = (self._owners.get((getattr(part, "key", ""), tuple(shape))) for part in reversed(path))
+        return next(filter(None, found), None)
+
+    def placed(self, tree: Any) -> Any:
+        """The shapes of `tree` with shardings: a leaf lies as its `owner` does."""
 
         def place(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
-            found = (known.get((getattr(part, "key", ""), tuple(leaf.shape))) for part in reversed(path))
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=next(filter(None, found), self.replicated))
+            like = self.shapes.get(self.owner(path, leaf.shape) or "")
+            spec = like.sharding.spec[like.ndim - len(leaf.shape) :] if like is not None else ()
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(self.mesh, PartitionSpec(*spec)))
 
         return jax.tree.map_with_path(place, tree)
 

@@ -2,21 +2,19 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-from jax.sharding import Mesh
 
 from easylaunch.errors import ConfigError
 from easylaunch.parallel.settings import AXES, axes_of
 
+Rule = tuple[tuple[str, ...], ...] | None
+"""The axes that are wanted for each dimension. None if no rule matches."""
 Spec = list[tuple[str, ...] | None]
 
 
-def partition(
-    members: list[str], shape: tuple[int, ...], rules: Sequence[tuple[str, Any]], mesh: Mesh, notices: list[str]
-) -> Spec:
-    """The spec of the first rule that matches. `members` are the layers of one stored weight, each of `shape`."""
+def rule_for(members: list[str], shape: tuple[int, ...], rules: Sequence[tuple[str, Any]]) -> Rule:
+    """The first that matches. `members` are the layers of one stored weight, each of `shape`."""
     for pattern, entries in rules:
         matched = [member for member in members if re.search(pattern, member)]
         if not matched:
@@ -28,25 +26,33 @@ def partition(
             raise ConfigError(f"{where} has {len(entries)} entries, but {members[0]} has shape {shape}. Narrow it.")
         if unknown := {axis for entry in entries for axis in axes_of(entry)} - set(AXES):
             raise ConfigError(f"{where} names the axis {unknown.pop()!r}. The axes are {', '.join(AXES)}.")
-        return [
-            _fitted(axes_of(entry), size, mesh, members[0], notices)
-            for entry, size in zip(entries, shape, strict=False)
-        ]
-    return _default(shape, mesh, members[0], notices)
+        return tuple(map(axes_of, entries))
+    return None
 
 
-def _fitted(axes: tuple[str, ...], size: int, mesh: Mesh, name: str, notices: list[str]) -> tuple[str, ...] | None:
-    devices = math.prod(mesh.shape[axis] for axis in axes)
-    if size % devices:
-        notices.append(
-            f"{name}: {size} does not divide over mesh.{'+'.join(axes)} {devices}, so it is replicated there."
-        )
-    return None if size % devices or devices == 1 else axes
+def partition(rule: Rule, shape: tuple[int, ...], sizes: Mapping[str, int], name: str, notices: list[str]) -> Spec:
+    """Of several axes for one dimension, one that does not divide it goes to a free dimension, if there is one."""
+    rule = _default(shape, sizes) if rule is None else rule
+    spec: list[tuple[str, ...]] = [() for _ in rule]
+    free = [index for index, axes in enumerate(rule) if not axes]
+
+    def divides(index: int, axis: str) -> bool:
+        return shape[index] % math.prod(sizes[one] for one in (*spec[index], axis)) == 0
+
+    for index, axes in enumerate(rule):
+        for axis in (axis for axis in axes if sizes[axis] > 1):
+            if places := [one for one in [index, *free * (len(axes) > 1)] if divides(one, axis)]:
+                spec[places[0]] += (axis,)
+            else:
+                wanted = (*spec[index], axis)
+                over = f"mesh.{'+'.join(wanted)} {math.prod(sizes[one] for one in wanted)}"
+                notices.append(f"{name}: {shape[index]} does not divide over {over}, so it is replicated there.")
+    return [axes or None for axes in spec]
 
 
-def _default(shape: tuple[int, ...], mesh: Mesh, name: str, notices: list[str]) -> Spec:
+def _default(shape: tuple[int, ...], sizes: Mapping[str, int]) -> tuple[tuple[str, ...], ...]:
     """A matrix's largest dimension that divides goes over `fsdp`. Vectors are too small to be worth a gather."""
     if len(shape) < 2:
-        return []
-    chosen = max(range(len(shape)), key=lambda axis: (shape[axis] % mesh.shape["fsdp"] == 0, shape[axis]))
-    return [*[None] * chosen, _fitted(("fsdp",), shape[chosen], mesh, name, notices)]
+        return ()
+    chosen = max(range(len(shape)), key=lambda axis: (shape[axis] % sizes["fsdp"] == 0, shape[axis]))
+    return (*[()] * chosen, ("fsdp",))

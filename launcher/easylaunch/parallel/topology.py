@@ -18,15 +18,20 @@ def islands(devices: Sequence[Any]) -> list[list[Any]]:
     return [found[index] for index in sorted(found)]
 
 
+def spans(sizes: Mapping[str, int], islands: int) -> dict[str, int]:
+    """How many islands each axis crosses. The slow links go to the first of the axes that can take them."""
+    across = {}
+    for axis, size in sizes.items():
+        across[axis] = math.gcd(size, islands)
+        islands //= across[axis]
+    return across
+
+
 def arrange(devices: Sequence[Any], sizes: Mapping[str, int], notice: Callable[[str], None]) -> np.ndarray:
-    """The slow links go to the first of the axes that can take them."""
     groups = islands(devices)
     if len({len(group) for group in groups}) > 1:
         return np.array([device for group in groups for device in group]).reshape(*sizes.values())
-    across, left = {}, len(groups)
-    for axis, size in sizes.items():
-        across[axis] = math.gcd(size, left)
-        left //= across[axis]
+    across = spans(sizes, len(groups))
     if busy := [axis for axis in ("tensor", "sequence") if across[axis] > 1]:
         notice(f"mesh.{busy[0]} spans the slow links between hosts. It is fastest within {len(groups[0])} devices.")
     elif across["fsdp"] > 1 and devices[0].platform != "cpu":

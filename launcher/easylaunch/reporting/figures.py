@@ -8,6 +8,11 @@ def count(number: float) -> str:
     return f"{number:.0f}"
 
 
+def size(count: float) -> str:
+    power = next((power for power in (3, 2) if count >= 1024**power), 1)
+    return f"{count / 1024**power:,.1f} {'KMG'[power - 1]}iB"
+
+
 def rate(number: float) -> str:
     mantissa, exponent = f"{number:.2e}".split("e")
     return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}" if number else "0"

@@ -1,13 +1,9 @@
 """Builds a run's parts from its config, in the order that `Context` promises."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-
-import jax
-from flax import nnx
 
 from easylaunch.config.fields import Role
 from easylaunch.config.identity import changes
@@ -16,13 +12,12 @@ from easylaunch.data.batches import Loader
 from easylaunch.data.endless import Endless, blank
 from easylaunch.data.rows import Data, Rows, as_data, sampled_digest
 from easylaunch.errors import ConfigError, TrainingError
-from easylaunch.models.lora import attach
-from easylaunch.optim.transforms import Schedule
 from easylaunch.optim.updater import Updater
 from easylaunch.parallel.agreement import check_same
-from easylaunch.parallel.layout import Layout
 from easylaunch.parallel.pieces import batch_devices
+from easylaunch.planning.fitting import fitted_step
 from easylaunch.runs.checkpoints import Saved
+from easylaunch.training.building import micro_batches
 from easylaunch.training.clock import Clock
 from easylaunch.training.compiling import Compiler, Program, persistent_cache
 from easylaunch.training.evaluation import Evaluator
@@ -30,7 +25,6 @@ from easylaunch.training.preparation import Preparation
 from easylaunch.training.restoring import restore_optimizer, separated
 from easylaunch.training.run import check_hook
 from easylaunch.training.state import State
-from easylaunch.training.step import train_step
 from easylaunch.training.weights import load_weights
 
 _OUT_OF_MEMORY = """\
@@ -83,37 +77,6 @@ def check_hosts(context: Context, data: Data, **facts: Any) -> None:
     check_same(context.hosts, facts, "Give every host the same data, devices and results of `doctor --tune`.")
 
 
-def create_layout(context: Context) -> Layout:
-    lora = context.config.lora
-    token_ids = _token_ids(context) if lora.rank and lora.tokens else []
-
-    def build(seed: jax.Array) -> Any:
-        context.rngs = nnx.Rngs(jax.random.key(seed))
-        model = context.config.model.create(context)
-        if lora.rank and isinstance(model, nnx.Module):
-            attach(model, lora, token_ids, context.rngs)
-        return model
-
-    context.layout = Layout(build, context.mesh, context.config.mesh.rules)
-    context.layout.check_patterns("lora.also_train", lora.also_train if lora.rank else ())
-    for notice in context.layout.notices:
-        context.log.info(notice)
-    return context.layout
-
-
-def _token_ids(context: Context) -> list[int]:
-    known = context.tokenizer.for_transformers.get_vocab()
-    if unknown := [token for token in context.config.lora.tokens if token not in known]:
-        raise ConfigError(f"lora.tokens: {unknown[0]!r} is not a token. Spell it as the tokenizer's vocabulary does.")
-    context.facts["token_ids"] = sorted({known[token] for token in context.config.lora.tokens})
-    return list(context.facts["token_ids"])
-
-
-def create_compiler(context: Context, clock: Clock) -> Compiler:
-    config = context.config
-    return Compiler(context.mesh, getattr(config.model, "precision", "default"), config.train.deterministic, clock)
-
-
 def create_evaluator(context: Context, compiler: Compiler, objective: Any, sources: dict[str, Rows]) -> Evaluator:
     train = context.config.train
     return Evaluator(
@@ -122,7 +85,7 @@ def create_evaluator(context: Context, compiler: Compiler, objective: Any, sourc
         context.layout,
         sources,
         batch_size=train.batch_size,
-        micro_batches=train.micro_batches(batch_devices(context.mesh)),
+        micro_batches=micro_batches(context),
         max_batches=context.config.eval.max_batches,
     )
 
@@ -131,8 +94,9 @@ def create_preparation(context: Context, compiler: Compiler, objective: Any) -> 
     if not hasattr(objective, "prepare"):
         return None
     train = context.config.train
-    micro_batches = train.micro_batches(batch_devices(context.mesh))
-    return Preparation(compiler, objective, context.layout, train.batch_size, micro_batches, context.log, context.hosts)
+    return Preparation(
+        compiler, objective, context.layout, train.batch_size, micro_batches(context), context.log, context.hosts
+    )
 
 
 @dataclass(frozen=True)
@@ -157,41 +121,12 @@ def assemble(context: Context, data: Data, clock: Clock, saved: Saved | None) ->
     if saved and (context.total_steps < done or loader.limit < cursor):
         length = f"train.steps {train.steps}" if train.steps else f"train.epochs {train.epochs}"
         raise ConfigError(f"{length} is less than the {done} steps that are done. Give more, or use train.fork_from.")
-    layout = create_layout(context)
-    context.schedule = schedule = Schedule(_on_host(config.scheduler.create(context)))
-    layout.check_patterns("optimizer.no_decay", getattr(config.optimizer, "no_decay", ()))
-    clip_norm = getattr(config.optimizer, "clip_norm", None)
-    layout.check_patterns("train.freeze", train.freeze)
-
-    def is_trained(weight: str) -> bool:
-        return config.lora.trains(weight) and not any(re.search(pattern, weight) for pattern in train.freeze)
-
-    updater = Updater(config.optimizer.create(context), schedule, layout, is_trained, clip_norm)
-    objective, compiler = config.objective.create(context), create_compiler(context, clock)
-    micro_batches = train.micro_batches(batch_devices(context.mesh))
-    context.choices["micro_batch_size"] = train.batch_size // batch_devices(context.mesh) // micro_batches
-    step = train_step(compiler, objective, updater, micro_batches, config.log.grad_norms)
+    objective, compiler, updater, step = fitted_step(context, blank(data.train), clock)
     evaluator = create_evaluator(context, compiler, objective, data.eval_sources) if data.eval_sources else None
     hooks = {name: hook.create(context) for name, hook in config.hooks.items()}
     for name, hook in hooks.items():
         check_hook(name, hook)
     return Parts(data, loader, updater, step, evaluator, create_preparation(context, compiler, objective), hooks)
-
-
-def _on_host(rate_after: Any) -> Any:
-    """A schedule written with jax.numpy would otherwise queue behind the steps on the accelerator."""
-    if not callable(rate_after):
-        raise ConfigError(f"The scheduler's create gave a {type(rate_after).__name__}. Return a function of the step.")
-    try:
-        cpu = jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        return rate_after
-
-    def on_cpu(step: int) -> Any:
-        with jax.default_device(cpu):
-            return rate_after(step)
-
-    return on_cpu
 
 
 def starting_state(context: Context, updater: Updater, fork: Saved | None) -> State:

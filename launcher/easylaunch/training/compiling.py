@@ -75,15 +75,20 @@ class Program:
                 self._traced[shape] = self._jitted.trace(batch, *arguments).lower()
         return self._traced[shape]
 
-    def __call__(self, batch: dict[str, Any], *arguments: Any) -> Any:
+    def compile(self, batch: dict[str, Any], *arguments: Any) -> Any:
         if (shape := _shape(batch)) not in self.compiled:
             with self._compiler.clock.timing("compile"):
                 self.compiled[shape] = self.trace(batch, *arguments).compile(self._compiler.options)
-        return self.compiled[shape](batch, *arguments)
+        return self.compiled[shape]
+
+    def __call__(self, batch: dict[str, Any], *arguments: Any) -> Any:
+        return self.compile(batch, *arguments)(batch, *arguments)
 
     def planned_bytes(self) -> int:
         """What XLA means the program to hold on each device."""
         plans = filter(None, (one.memory_analysis() for one in self.compiled.values()))
+        if self._compiler.mesh.devices.flat[0].platform == "tpu":  # Its scratch figure is more than it allocates.
+            return max((plan.peak_memory_in_bytes for plan in plans), default=0)
         sizes = (
             p.argument_size_in_bytes + p.output_size_in_bytes + p.temp_size_in_bytes - p.alias_size_in_bytes
             for p in plans

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from easylaunch.config.fields import Bounds, Execution, OneOf, Settings, Tunable
-from easylaunch.config.units import Count, Duration, Natural, NonNegative, PathText, Pattern, ShareBelowOne
+from easylaunch.config.units import Count, Duration, Natural, NonNegative, PathText, Pattern, ShareBelowOne, Size
 
 if TYPE_CHECKING:
     from easylaunch.context import Context
@@ -22,7 +22,9 @@ class Train(Settings):
     batch_size: Count = 8
     """Rows in each update, over all devices."""
     micro_batch_size: Execution[Count | Literal["auto"]] = "auto"
-    """Rows that a device computes at once; gradients add up over the rest. auto: all of its rows."""
+    """Rows that a device computes at once; gradients add up over the rest. auto: the fastest that fits."""
+    memory_limit: Execution[Size | None] = None
+    """The most that a step may hold on each device. By default all that an accelerator has, and no limit on a CPU."""
     freeze: tuple[Pattern, ...] = ()
     """Patterns of the weights that stay as they are."""
     fork_from: PathText | None = None

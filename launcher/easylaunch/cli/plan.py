@@ -1,0 +1,47 @@
+"""easylaunch plan"""
+
+import json
+import os
+import sys
+from dataclasses import dataclass
+
+from easylaunch.cli.arguments import Layers
+from easylaunch.cli.process import keep_to_cpu
+from easylaunch.errors import ConfigError
+from easylaunch.parallel.chips import hardware_named
+
+
+@dataclass
+class Plan:
+    """Say whether a run fits, and choose its mesh, remat and micro-batch. What is printed is a valid --config."""
+
+    layers: Layers
+    target: str | None = None
+    """h100:8, h100:8x4 for four nodes, v5p-64, v6e-8. By default that of [submit], or else this machine."""
+    compile: bool = False
+    """Also compile the step with that hardware's own compiler, and report its peak and collectives."""
+    json: bool = False
+    """Print one JSON object."""
+
+    def __call__(self) -> None:
+        resolved = self.layers.resolve()
+        config, submit = resolved.config, resolved.config.submit
+        if problems := list(config.training_problems()):
+            raise ConfigError(*problems)
+        name = self.target or getattr(submit, "hardware", None)
+        hardware = hardware_named(name, os.environ | getattr(submit, "env", {})) if name else None
+        if hardware:
+            keep_to_cpu(for_compilers=self.compile)
+        elif getattr(submit, "is_elsewhere", False):
+            print("warning: [submit] does not say what hardware it has, so this is for this machine.", file=sys.stderr)
+        from easylaunch.config.code import importable
+        from easylaunch.planning import absent, plan, showing
+
+        if hardware and self.compile:
+            absent.check_compiler(hardware)
+        with importable(resolved):
+            found = plan.estimated(config, hardware, plan.set_by_user(resolved))
+            found = plan.confirmed(found, is_here=hardware is None) if self.compile else found
+            print(json.dumps(found.as_json(), indent=2) if self.json else showing.plan_text(found))
+            if not found.fits:
+                raise ConfigError(showing.refusal(found))

@@ -1,0 +1,112 @@
+"""The accelerators that are known by name, and clusters of them. It imports no JAX.
+
+Sources: rates and links are NVIDIA's and Google's nominal figures; for TPUs, jax.experimental.pallas.tpu states the
+same rates. A GPU's memory is the total that CUDA reports, and a TPU's is what its compiler lets a program use.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from easylaunch.errors import UsageError
+from easylaunch.parallel.flags import memory_fraction
+
+
+class Chip(NamedTuple):
+    """One JAX device."""
+
+    name: str
+    kind: str
+    """A pattern of its `device_kind`."""
+    tflops: float
+    """Dense, in bfloat16."""
+    gib: float
+    memory_gb_s: float
+    link_gb_s: float
+    """What a device can send in a collective, within a node or a slice."""
+    network_gb_s: float
+    """The same between nodes, with the usual network cards."""
+
+    @property
+    def platform(self) -> str:
+        return "tpu" if self.kind.startswith("TPU") else "cpu" if self.name == "cpu" else "gpu"
+
+
+# The first whose pattern a device's kind has counts.
+_CHIPS = [
+    Chip("v4", "TPU v4", 275, 30.75, 1200, 180, 6),
+    Chip("v5litepod", "TPU v5( lite|e)", 197, 15.75, 819, 90, 3),
+    Chip("v5p", "TPU v5", 459, 95.74, 2765, 360, 6),
+    Chip("v6e", "TPU v6", 918, 31.24, 1640, 180, 12),
+    Chip("a100-40gb", "A100.*40GB", 312, 39.38, 1555, 300, 25),
+    Chip("a100-80gb", "A100", 312, 79.15, 2039, 300, 25),
+    Chip("h100-pcie", "H100 PCIe", 756, 79.1, 2000, 32, 25),
+    Chip("h100-nvl", "H100 NVL", 835, 93.0, 3900, 32, 25),
+    Chip("h200-nvl", "H200 NVL", 835, 139.7, 4800, 32, 25),
+    Chip("h100", "H100", 989, 79.1, 3350, 450, 50),
+    Chip("h200", "H200", 989, 139.7, 4800, 450, 50),
+    Chip("b200", "B200", 2250, 178.3, 7700, 900, 50),
+    Chip("l40s", "L40S", 362, 44.3, 864, 16, 6),
+    Chip("l4", r"L4\b", 121, 21.9, 300, 16, 3),
+]
+CHIPS = {chip.name: chip for chip in _CHIPS}
+_ALIASES = {"a100": "a100-80gb", "v5e": "v5litepod"}
+_NAMED_BY_CORES = ("v4", "v5p")
+
+
+def chip_of(kind: str) -> Chip | None:
+    return next((chip for chip in _CHIPS if re.search(chip.kind, kind)), None)
+
+
+def chip_named(name: str) -> Chip | None:
+    return CHIPS.get(_ALIASES.get(name.lower(), name.lower()))
+
+
+class Hardware(NamedTuple):
+    chip: Chip
+    per_node: int
+    """Devices with fast links between them: those of a node, or a whole TPU slice."""
+    nodes: int
+    capacity: int
+    """The bytes that the allocator hands out on each."""
+
+    @property
+    def devices(self) -> int:
+        return self.per_node * self.nodes
+
+    def __str__(self) -> str:
+        name, nodes = self.chip.name, f"x{self.nodes}" * (self.nodes > 1)
+        if self.chip.platform == "tpu":
+            return f"{name}-{self.per_node * (1 + (name in _NAMED_BY_CORES))}{nodes}"
+        return f"{name}:{self.per_node}{nodes}"
+
+    def doubled(self) -> "Hardware":
+        if self.chip.platform == "tpu" or (self.per_node < 8 and self.nodes == 1):
+            return self._replace(per_node=2 * self.per_node)
+        return self._replace(nodes=2 * self.nodes)
+
+    @property
+    def topology(self) -> tuple[int, ...]:
+        """Of a TPU slice: as near a square or a cube as its size allows."""
+        sides = [1, 1, 1] if self.chip.name in _NAMED_BY_CORES else [1, 1]
+        while (left := self.per_node // math.prod(sides)) > 1:
+            sides[sides.index(min(sides))] *= next(factor for factor in range(2, left + 1) if left % factor == 0)
+        return tuple(sorted(sides, key=lambda side: (side == 1, side)))
+
+
+def hardware_named(text: str, environment: Mapping[str, str]) -> Hardware:
+    """h100:8x4, or v5p-64. `environment` is the job's."""
+    found = re.fullmatch(r"(.+?)(?:([:-])([1-9]\d{0,4})(?:x([1-9]\d{0,3}))?)?", text.strip())
+    chip = chip_named(found[1]) if found else None
+    if not found or not chip or (found[2] or ":") != ("-" if chip.platform == "tpu" else ":"):
+        gpus, tpus = (", ".join(one.name for one in _CHIPS if one.platform == kind) for kind in ("gpu", "tpu"))
+        raise UsageError(
+            f"{text!r} is no known hardware. Write GPU:COUNT or GPU:COUNTxNODES, as in h100:8x4, with one of {gpus}; "
+            f"or a slice as Google names it, as in v5p-64, with one of {tpus}."
+        )
+    count, by_cores = int(found[3] or 1), chip.name in _NAMED_BY_CORES
+    if by_cores and count % 8:
+        raise UsageError(f"{text} is no slice: that name counts cores, eight to a host. Use a multiple of 8.")
+    share = memory_fraction(environment) if chip.platform == "gpu" else 1
+    return Hardware(chip, count // (1 + by_cores), int(found[4] or 1), int(chip.gib * share * 2**30))

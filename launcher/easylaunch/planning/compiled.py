@@ -1,0 +1,89 @@
+"""What XLA's own compiler makes of a run's step."""
+
+import contextlib
+import math
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from easylaunch.config.tree import with_value
+from easylaunch.context import Context
+from easylaunch.parallel.settings import AXES
+from easylaunch.parallel.topology import arrange
+from easylaunch.planning.rows import widest_row
+from easylaunch.reporting.log import Log
+from easylaunch.schema import Config
+from easylaunch.training import building
+from easylaunch.training.clock import Clock
+from easylaunch.training.compiling import Program
+
+_COLLECTIVE = re.compile(
+    r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(", re.MULTILINE
+)
+_ARRAY = re.compile(r"\b[a-z]+(\d+)\w*\[([\d,]+)\]")
+
+
+class Compiled(NamedTuple):
+    peak_bytes: int
+    collectives: dict[str, dict[str, int]]
+    """By kind: their `count` in the program, where a loop's count once, and the bytes of the `largest` array."""
+    involuntary_remats: int
+    """Places where the partitioner has given up, and gathers a whole array."""
+    attention: str | None
+
+
+def peak_bytes(step: Program, batch: dict[str, Any], arguments: Sequence[Any]) -> int:
+    """Of a step that is too large too. A TPU's compiler refuses that, and says by how much."""
+    try:
+        step.compile(batch, *arguments)
+    except jax.errors.JaxRuntimeError as error:
+        if not (used := re.search(r"Used ([\d.]+)([MGT]) of [\d.]+[MGT] hbm", str(error))):
+            raise
+        return int(float(used[1]) * 1024 ** (2 + "MGT".index(used[2])))
+    return step.planned_bytes()
+
+
+def compiled_for(config: Config, devices: Sequence[Any]) -> Compiled:
+    """`config` leaves nothing to `auto` but what the hardware decides."""
+    context = Context(config, Log("none"))
+    context.mesh = jax.sharding.Mesh(arrange(devices, config.mesh.sizes, lambda notice: None), AXES)
+    context.total_steps, row = config.train.steps or 1, widest_row(context)
+    building.create_layout(context)
+    if context.choices.get("attention") == "cudnn" and devices[0] not in jax.devices():  # It compiles only on a GPU.
+        return compiled_for(with_value(config, ("model", "attention"), "flash"), devices)
+    updater, objective = building.create_updater(context), config.objective.create(context)
+    step = building.create_step(context, building.create_compiler(context, Clock()), objective, updater)
+    batch = building.abstract_batch(objective, context.layout, row, config.train.batch_size)
+    with _overheard() as said:
+        peak = peak_bytes(step, batch, building.abstract_arguments(updater))
+    text = "".join(program.as_text() for program in step.compiled.values())
+    remats = said[0].lower().count("involuntary full rematerialization")
+    return Compiled(peak, _collectives(text), remats, context.choices.get("attention"))
+
+
+def _collectives(program: str) -> dict[str, dict[str, int]]:
+    found: dict[str, dict[str, int]] = {}
+    for arrays, kind in _COLLECTIVE.findall(program):
+        sizes = (int(bits) // 8 * math.prod(map(int, shape.split(","))) for bits, shape in _ARRAY.findall(arrays))
+        seen = found.setdefault(kind, {"count": 0, "largest": 0})
+        seen.update(count=seen["count"] + 1, largest=max([seen["largest"], *sizes]))
+    return dict(sorted(found.items()))
+
+
+@contextlib.contextmanager
+def _overheard() -> Iterator[list[str]]:
+    """XLA writes its warnings straight to the process's standard error."""
+    said, original = list[str](), os.dup(2)
+    with tempfile.TemporaryFile() as file:
+        os.dup2(file.fileno(), 2)
+        try:
+            yield said
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+            file.seek(0)
+            said.append(file.read().decode(errors="replace"))

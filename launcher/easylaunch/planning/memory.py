@@ -1,0 +1,126 @@
+"""What one device holds at the peak of a step.
+
+The state is exact. The rest follows the buffers that XLA assigns; docs/planning.md says how closely.
+"""
+
+import math
+from typing import NamedTuple
+
+from easylaunch.parallel.chips import Hardware
+from easylaunch.planning.setting import Setting
+from easylaunch.planning.workload import Workload
+from easylaunch_kernels.loss import chunk_shape
+from easylaunch_kernels.padding import round_up
+
+_MARGIN = 0.12
+"""Of what is not exact: the room that a setting must leave, to count as fitting."""
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    weights: float
+    optimizer: float
+    gradients: float
+    activations: float
+    loss: float
+    buffers: float
+    """Gathered weights, gradients on their way to other devices, and copies."""
+    beside: float
+    """What hooks and a live reference hold, outside the step."""
+
+    @property
+    def peak(self) -> int:
+        return int(sum(self))
+
+    def fits(self, hardware: Hardware) -> bool:
+        scratch = self.gradients + self.activations + self.loss + self.buffers
+        return self.peak + _MARGIN * scratch <= hardware.capacity
+
+
+def is_ring(work: Workload, hardware: Hardware, setting: Setting) -> bool:
+    shape = work.decoder
+    heads_cover = shape.num_key_value_heads % (setting.tensor * setting.sequence) == 0
+    is_chosen = shape.attention == "auto" and (hardware.chip.platform == "cpu" or not heads_cover)
+    return setting.sequence > 1 and (shape.attention == "ring" or is_chosen)
+
+
+def memory(work: Workload, hardware: Hardware, setting: Setting) -> Memory:
+    shards = work.shards(setting.mesh)
+    trained = [one for one in shards if one.weight.is_trained]
+    state = Memory(
+        weights=sum(one.own * one.weight.itemsize for one in shards),
+        optimizer=sum(one.own * one.weight.state_itemsize for one in trained) + work.other_state,
+        gradients=sum(one.own * one.weight.itemsize for one in trained),
+        activations=0,
+        loss=0,
+        buffers=0,
+        beside=4 * work.copies * sum(one.own for one in trained),
+    )
+    passes = _decoder_phases(work, hardware, setting, state) if work.decoder else [_any_model(work, setting, state)]
+    if setting.micro_batches(work.batch_size) > 1:
+        total = 4 * sum(one.own for one in trained)
+        passes = [one._replace(gradients=one.gradients + total) for one in passes]
+    updating = state._replace(buffers=4 * work.update_copies * sum(one.own for one in trained))
+    return max([updating, *passes], key=sum)
+
+
+def _any_model(work: Workload, setting: Setting, state: Memory) -> Memory:
+    spread = [one for one in work.shards(setting.mesh) if one.own < one.gathered]
+    gathered = max((2 * one.gathered * one.weight.itemsize / max(one.weight.layers, 1) for one in spread), default=0)
+    return state._replace(activations=work.row_bytes * setting.micro_batch_size, buffers=gathered)
+
+
+def _decoder_phases(work: Workload, hardware: Hardware, setting: Setting, state: Memory) -> list[Memory]:
+    """While the loss is computed, and in the backward pass of a layer."""
+    shape, platform, narrow = work.decoder, hardware.chip.platform, work.itemsize
+    tokens = setting.micro_batch_size * work.length / setting.sequence
+    stacked = [one for one in work.shards(setting.mesh) if one.weight.layers]
+    kept, working = _per_token(work, platform, setting)
+    saved = shape.num_hidden_layers * tokens * kept
+
+    # A TPU casts whole stacks before its loop. Layers that repeat in groups are reshaped, which copies them.
+    copies = sum(one.own * narrow for one in stacked if one.weight.itemsize > narrow and platform == "tpu")
+    if work.has_groups and platform == "gpu":
+        copies += sum(one.own * one.weight.itemsize for one in stacked)
+    in_layer = sum(one.gathered * (1 + one.weight.is_trained) for one in stacked) / shape.num_hidden_layers * narrow
+    loss = _loss(work, platform, setting, tokens)
+    backward = state._replace(activations=saved + tokens * working, buffers=in_layer + copies)
+    # The loss's few large buffers leave holes that the gradients of a sharded model fill badly.
+    holes = (
+        min(loss, state.gradients + tokens * working + in_layer) / 3
+        if platform == "gpu" and setting.fsdp * setting.sequence > 1
+        else 0
+    )
+    scoring = state._replace(gradients=0, activations=saved + 2 * tokens * shape.hidden_size * narrow, buffers=copies)
+    return [scoring._replace(loss=loss + holes), backward._replace(loss=holes)]
+
+
+def _per_token(work: Workload, platform: str, setting: Setting) -> tuple[float, float]:
+    """The bytes that each layer keeps for the backward pass, and those that the layer at work needs as well."""
+    shape = work.decoder
+    hidden, wide = shape.hidden_size, shape.intermediate_size / setting.tensor
+    heads = shape.num_attention_heads / setting.tensor
+    queries, keys = heads * shape.head_dim, shape.num_key_value_heads * shape.head_dim / setting.tensor
+    scores = 4 * heads * work.length if shape.attention in ("vanilla", "sdpa") else 0
+    attended = heads * round_up(shape.head_dim, 128) if platform == "tpu" else queries
+    kept = hidden + (queries + 2 * keys + attended + hidden) * (setting.remat != "full")
+    working = work.itemsize * ((3.5 + 2 * shape.gated_mlp) * wide + 6 * hidden) + 2 * scores
+    if platform == "cpu":  # Four arrays of one block's scores.
+        working += 16 * heads * min(work.length, 256) ** 2 / work.length
+    if setting.remat != "none":
+        return kept * work.itemsize, working
+    kept += (1 + shape.gated_mlp) * wide + shape.sandwich_norm * hidden
+    if platform == "cpu":  # Nothing at all is computed again there.
+        return (kept + (1 + 2 * shape.gated_mlp) * wide + 4 * hidden) * work.itemsize + scores, working
+    return kept * work.itemsize, working
+
+
+def _loss(work: Workload, platform: str, setting: Setting, tokens: float) -> float:
+    """The head in the type of the products, its gradient, and one chunk's logits."""
+    shape, narrow = work.decoder, work.itemsize
+    head = next(one for one in work.shards(setting.mesh) if one.weight.name == work.head)
+    logits = chunk_shape(math.ceil(tokens), platform)[1] * head.gathered / shape.hidden_size
+    copy = narrow * (head.own < head.gathered or head.weight.itemsize != narrow)
+    gradient, logit = (4, 4 + narrow) if work.fuses_loss else (6, 13)
+    return head.gathered * (copy + gradient * head.weight.is_trained) + logits * logit

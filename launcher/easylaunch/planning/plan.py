@@ -1,0 +1,108 @@
+"""A config and some hardware, made into a plan."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from easylaunch.config.merge import Resolved
+from easylaunch.parallel.chips import Hardware
+from easylaunch.parallel.hardware import peak_flops
+from easylaunch.parallel.settings import AXES
+from easylaunch.planning.absent import absent_devices
+from easylaunch.planning.compiled import Compiled, compiled_for
+from easylaunch.planning.present import limited, present_hardware
+from easylaunch.planning.remedies import remedies
+from easylaunch.planning.search import Fixed, Option, search, stepped_down
+from easylaunch.planning.speed import RANGE
+from easylaunch.planning.workload import Workload, surveyed
+from easylaunch.schema import Config
+
+_MOST_COMPILES = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    hardware: Hardware
+    work: Workload
+    fixed: Fixed
+    options: list[Option]
+    """The choice is the first."""
+    compiled: Compiled | None = None
+    rejected: list[tuple[Option, int]] = field(default_factory=list)
+    """Earlier choices, with the peak for which the compiler has ruled each out."""
+
+    @property
+    def choice(self) -> Option:
+        return self.options[0]
+
+    @property
+    def peak_bytes(self) -> int:
+        held = self.choice.memory
+        return self.compiled.peak_bytes + int(held.beside) if self.compiled else held.peak
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= self.hardware.capacity if self.compiled else self.choice.fits
+
+    @property
+    def runners_up(self) -> list[Option]:
+        return [one for one in self.options[1:4] if one.fits]
+
+    @cached_property
+    def remedies(self) -> list[str]:
+        return [] if self.fits else list(remedies(self.config, self.work, self.hardware, self.fixed))
+
+    def step_seconds(self, option: Option) -> list[float]:
+        return [option.seconds.total * factor for factor in RANGE]
+
+    @property
+    def device_hours(self) -> list[float] | None:
+        """None if the data decides the run's length."""
+        if not (steps := self.config.train.steps):
+            return None
+        return [one * steps * self.hardware.devices / 3600 for one in self.step_seconds(self.choice)]
+
+    def as_json(self) -> dict[str, Any]:
+        def about(option: Option) -> dict[str, Any]:
+            seconds = self.step_seconds(option)
+            return {"settings": option.setting.layer(), "peak_bytes": option.memory.peak, "step_seconds": seconds}
+
+        return {
+            "target": str(self.hardware),
+            "devices": self.hardware.devices,
+            "parameters": self.work.parameters,
+            "fits": self.fits,
+            **about(self.choice),
+            "peak_bytes": self.peak_bytes,
+            "capacity_bytes": self.hardware.capacity,
+            "estimate": {name: round(size) for name, size in self.choice.memory._asdict().items()},
+            "device_hours": self.device_hours,
+            "runners_up": list(map(about, self.runners_up)),
+            "remedies": self.remedies,
+            "compiled": self.compiled and self.compiled._asdict(),
+        }
+
+
+def estimated(config: Config, hardware: Hardware | None, fixed: Fixed) -> Plan:
+    """With no `hardware`, for this machine."""
+    hardware = hardware or present_hardware(jax.devices(), peak_flops() / jax.device_count() / 1e12)
+    hardware, work = limited(hardware, config.train.memory_limit), surveyed(config, hardware.chip.platform)
+    return Plan(config, hardware, work, fixed, search(work, hardware, fixed))
+
+
+def set_by_user(resolved: Resolved[Config]) -> Fixed:
+    return Fixed.by(resolved.config, tuple(axis for axis in AXES if ("mesh", axis) in resolved.history))
+
+
+def confirmed(plan: Plan, is_here: bool) -> Plan:
+    """By the compiler. If that rules the choice out, the next is tried."""
+    devices = jax.devices() if is_here else absent_devices(plan.hardware)
+    while True:
+        plan = replace(plan, compiled=compiled_for(plan.choice.setting.applied(plan.config), devices))
+        smaller = stepped_down(plan.options, plan.peak_bytes, plan.hardware.capacity)
+        if plan.fits or not smaller or len(plan.rejected) + 1 == _MOST_COMPILES:
+            return plan
+        plan = replace(plan, options=smaller, rejected=[*plan.rejected, (plan.choice, plan.peak_bytes)])

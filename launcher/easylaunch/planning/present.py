@@ -1,0 +1,26 @@
+"""This machine's devices, as hardware to plan for."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from easylaunch.config.units import size_in_bytes
+from easylaunch.parallel.chips import Chip, Hardware, chip_of
+from easylaunch.parallel.topology import islands
+
+
+def limited(hardware: Hardware, limit: int | str | None) -> Hardware:
+    return hardware._replace(capacity=min(hardware.capacity, size_in_bytes(limit))) if limit else hardware
+
+
+def present_hardware(devices: Sequence[Any], tflops: float) -> Hardware:
+    """`tflops` serves for a kind that is not known. Virtual CPU devices share their host's memory."""
+    own = [device for device in devices if device.process_index == device.client.process_index()]
+    kind, groups = own[0].device_kind, islands(devices)
+    if own[0].platform == "cpu":
+        capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(own)
+        chip = Chip("cpu", kind, tflops, capacity / 2**30, 10, 5, 1)
+    else:
+        capacity = min(device.memory_stats()["bytes_limit"] for device in own)
+        chip = chip_of(kind) or Chip(kind, kind, tflops, capacity / 2**30, 8 * tflops, 16, 6)
+    return Hardware(chip, len(devices) // len(groups), len(groups), capacity)

@@ -1,0 +1,54 @@
+"""What would make a run fit. Each remedy is tried before it is offered."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from easylaunch.config.tree import with_value
+from easylaunch.optim.optimizers import Adafactor
+from easylaunch.parallel.chips import Hardware
+from easylaunch.planning.search import Fixed, fits_somehow, search
+from easylaunch.planning.workload import LAYERWISE_COPIES, Workload, surveyed
+from easylaunch.schema import Config
+
+_MOST_DEVICES = 16384
+
+
+def remedies(config: Config, work: Workload, hardware: Hardware, fixed: Fixed) -> Iterator[str]:
+    if fixed != Fixed() and fits_somehow(work, hardware, Fixed()):
+        layer = search(work, hardware, Fixed())[0].setting.layer()
+        yield "other settings: " + " ".join(f"--{name}.{key} {one[key]}" for name, one in layer.items() for key in one)
+        return
+
+    def fits(work: Workload, hardware: Hardware = hardware) -> bool:
+        return fits_somehow(work, hardware, Fixed())
+
+    more = hardware
+    while more.devices <= _MOST_DEVICES:
+        if more != hardware and fits(work, more):
+            yield f"{more.devices} devices: --target {more}"
+            break
+        if work.batch_size % more.devices and fits(replace(work, batch_size=more.devices), more):
+            yield f"{more.devices} devices, with a row for each: --target {more} --train.batch_size {more.devices}"
+            break
+        more = more.doubled()
+
+    if work.decoder and hasattr(config.data, "seq_len"):
+        halvings = (2**power for power in range(1, (config.data.seq_len // 128).bit_length()))
+        if by := next((by for by in halvings if fits(replace(work, length=work.length // by))), None):
+            yield f"a shorter length: --data.seq_len {config.data.seq_len // by}"
+
+    stateless = tuple(weight._replace(state_itemsize=0) for weight in work.weights)
+    if not isinstance(config.optimizer, Adafactor) and fits(
+        replace(work, weights=stateless, update_copies=LAYERWISE_COPIES)
+    ):
+        yield "a smaller optimizer: --optimizer.type adafactor"
+
+    if work.decoder:
+        flags, changed = list[str](), config
+        wanted = {("lora", "rank"): config.lora.rank or 16, ("model", "param_dtype"): "bfloat16"}
+        for (section, key), value in wanted.items():
+            if getattr(getattr(config, section), key) != value:
+                flags, changed = [*flags, f"--{section}.{key} {value}"], with_value(changed, (section, key), value)
+                if fits(surveyed(changed, hardware.chip.platform)):
+                    yield f"LoRA: {' '.join(flags)}"
+                    break

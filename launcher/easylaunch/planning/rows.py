@@ -1,0 +1,28 @@
+"""The shape of a row, without reading the data."""
+
+from typing import Any
+
+import numpy as np
+
+from easylaunch.context import Context
+from easylaunch.data.endless import blank
+from easylaunch.data.rows import as_data
+from easylaunch.data.settings import Files, Mix, Preference, Synthetic
+
+
+def widest_row(context: Context) -> dict[str, Any]:
+    """As a batch of no rows. Data of the user's own has to be created."""
+    data = context.config.data
+    if isinstance(data, Files | Mix | Synthetic):
+        sources = list(data.members().values()) if isinstance(data, Mix) else [data]
+        has_pairs = any(isinstance(source, Preference) for source in sources)
+        is_packed = has_pairs or any(getattr(source, "packing", False) for source in sources)
+        shape = 0, data.seq_len * (1 + has_pairs)
+        row = {
+            name: np.zeros(shape, np.int32) for name in ("inputs", "targets", "positions", *["segments"] * is_packed)
+        }
+        row |= {"mask": np.zeros(shape, bool)} | ({"pairs": np.zeros((0, 1), bool)} if has_pairs else {})
+    else:
+        row = blank(as_data(data.create(context)).train)
+    context.row = {name: array.shape[1:] for name, array in row.items()}
+    return row

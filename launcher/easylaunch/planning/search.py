@@ -1,0 +1,97 @@
+"""Tries every mesh, remat and micro-batch that is left open."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from easylaunch.errors import ConfigError
+from easylaunch.parallel.chips import Hardware
+from easylaunch.parallel.settings import AXES
+from easylaunch.planning.memory import Memory, memory
+from easylaunch.planning.setting import Setting
+from easylaunch.planning.speed import Seconds, step_seconds
+from easylaunch.planning.workload import Workload
+from easylaunch.schema import Config
+
+_REMATS = "none", "selective", "full"
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """What the search must leave as it is."""
+
+    mesh: dict[str, int] = field(default_factory=dict)
+    """-1 takes the devices that the others leave."""
+    remat: str = "auto"
+    micro_batch_size: int | str = "auto"
+
+    @classmethod
+    def by(cls, config: Config, axes: tuple[str, ...] = AXES) -> "Fixed":
+        mesh = {axis: config.mesh.sizes[axis] for axis in axes}
+        return cls(mesh, getattr(config.model, "remat", "auto"), config.train.micro_batch_size)
+
+
+class Option(NamedTuple):
+    setting: Setting
+    memory: Memory
+    seconds: Seconds
+    fits: bool
+
+
+def _divisors(number: int) -> list[int]:
+    small = [one for one in range(1, math.isqrt(number) + 1) if number % one == 0]
+    return sorted({*small, *(number // one for one in small)})
+
+
+def _meshes(work: Workload, devices: int, fixed: dict[str, int]) -> Iterator[tuple[int, int, int, int]]:
+    shape, free = work.decoder, _divisors(devices)
+    # Only the built-in decoder is known to use the last two.
+    whole = {
+        "data": work.batch_size,
+        "fsdp": work.batch_size,
+        "sequence": work.length if shape else 1,
+        "tensor": math.gcd(shape.num_attention_heads, shape.intermediate_size) if shape else 1,
+    }
+    sizes = {axis: [one for one in free if whole[axis] % one == 0] for axis in AXES}
+    sizes |= {axis: free if size == -1 else [size] for axis, size in fixed.items()}
+    for data, fsdp, sequence in itertools.product(sizes["data"], sizes["fsdp"], sizes["sequence"]):
+        tensor, rest = divmod(devices, data * fsdp * sequence)
+        if not rest and tensor in sizes["tensor"] and work.batch_size % (data * fsdp) == 0:
+            yield data, fsdp, sequence, tensor
+
+
+def settings(work: Workload, devices: int, fixed: Fixed) -> Iterator[Setting]:
+    remats = [None] if not work.decoder else _REMATS if fixed.remat == "auto" else [fixed.remat]
+    for mesh in _meshes(work, devices, fixed.mesh):
+        rows, given = work.batch_size // (mesh[0] * mesh[1]), fixed.micro_batch_size
+        sizes = [one for one in _divisors(rows) if isinstance(given, str) or one == min(given, rows)]
+        yield from (Setting(*mesh, size, remat) for size in reversed(sizes) for remat in remats)
+
+
+def fits_somehow(work: Workload, hardware: Hardware, fixed: Fixed) -> bool:
+    return any(memory(work, hardware, one).fits(hardware) for one in settings(work, hardware.devices, fixed))
+
+
+def search(work: Workload, hardware: Hardware, fixed: Fixed) -> list[Option]:
+    """Those that fit, the fastest first; then the others, the smallest first."""
+    options = [
+        Option(one, held := memory(work, hardware, one), step_seconds(work, hardware, one), held.fits(hardware))
+        for one in settings(work, hardware.devices, fixed)
+    ]
+    if not options:
+        given = "".join(f", mesh.{axis} {size}" for axis, size in fixed.mesh.items())
+        given += f", train.micro_batch_size {fixed.micro_batch_size}" * (fixed.micro_batch_size != "auto")
+        raise ConfigError(
+            f"No mesh of {hardware.devices} devices suits train.batch_size {work.batch_size}{given}. The mesh's "
+            f"product must be {hardware.devices}, and data × fsdp × micro-batch must divide the batch."
+        )
+    return sorted(options, key=lambda one: (not one.fits, one.seconds.total if one.fits else one.memory.peak))
+
+
+def stepped_down(options: list[Option], peak: int, capacity: int) -> list[Option]:
+    """What is left to try when the first has turned out to need `peak`. The estimate is as far out for the rest."""
+    estimate = options[0].memory.peak
+    smaller = [one for one in options if one.memory.peak < estimate]
+    return sorted(smaller, key=lambda one: max(one.memory.peak * peak / estimate, capacity))

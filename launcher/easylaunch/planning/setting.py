@@ -1,0 +1,38 @@
+"""What a plan chooses. None of it changes a run's result."""
+
+from typing import NamedTuple
+
+from easylaunch.config.tree import with_value
+from easylaunch.parallel.settings import AXES
+from easylaunch.schema import Config
+
+
+class Setting(NamedTuple):
+    data: int
+    fsdp: int
+    sequence: int
+    tensor: int
+    micro_batch_size: int
+    remat: str | None
+    """None for a model that has no such key."""
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        return {axis: getattr(self, axis) for axis in AXES}
+
+    def micro_batches(self, batch_size: int) -> int:
+        return batch_size // (self.data * self.fsdp * self.micro_batch_size)
+
+    def layer(self) -> dict[str, dict[str, int | str]]:
+        model: dict[str, dict[str, int | str]] = {"model": {"remat": self.remat}} if self.remat else {}
+        return {"mesh": {**self.mesh}, **model, "train": {"micro_batch_size": self.micro_batch_size}}
+
+    def applied(self, config: Config) -> Config:
+        for section, values in self.layer().items():
+            for key, value in values.items():
+                config = with_value(config, (section, key), value)
+        return config
+
+    def __str__(self) -> str:
+        axes = " × ".join(f"{axis} {size}" for axis, size in self.mesh.items() if size > 1) or "one device"
+        return ", ".join([axes, *[f"remat {self.remat}"] * bool(self.remat), f"micro-batch {self.micro_batch_size}"])

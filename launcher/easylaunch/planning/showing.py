@@ -1,0 +1,89 @@
+"""A plan as TOML: the choice is a layer, and all else is a comment."""
+
+from collections.abc import Iterator
+
+from easylaunch.config.render import toml_value
+from easylaunch.planning.plan import Plan
+from easylaunch.reporting.figures import count, size
+
+_PARTS = {
+    "weights": "weights",
+    "optimizer": "optimizer state",
+    "gradients": "gradients",
+    "activations": "activations",
+    "loss": "loss",
+    "buffers": "collectives, copies",
+    "beside": "average, reference",
+}
+
+
+def _between(bounds: list[float]) -> str:
+    return " to ".join(f"{one:,.0f}" if one >= 100 else f"{one:.2g}" for one in bounds)
+
+
+def _memory(plan: Plan) -> Iterator[str]:
+    held = plan.choice.memory
+    yield "Each device at its peak, estimated"
+    yield from (f"  {_PARTS[name]:<20}{size(one):>12}" for name, one in held._asdict().items() if one)
+    yield f"  {'in all':<20}{size(held.peak):>12} of {size(plan.hardware.capacity)}"
+    if not plan.compiled and not plan.fits and held.peak <= plan.hardware.capacity:
+        yield "  That is too close to call. --compile settles it."
+    if plan.work.decoder is None:
+        yield "  The activations of your own model are a rough guess. --compile settles it."
+
+
+def _compiled(plan: Plan) -> Iterator[str]:
+    assert plan.compiled is not None
+    yield f"By the compiler: a peak of {size(plan.peak_bytes)}"
+    for kind, seen in plan.compiled.collectives.items():
+        yield f"  {kind:<20}{seen['count']:>4} in the program, up to {size(seen['largest'])}"
+    if remats := plan.compiled.involuntary_remats:
+        yield f"  In {remats} places it gathers a whole array, which is slow. Try other mesh.rules, or another mesh."
+    yield from (f"  It has ruled out {option.setting}, at {size(peak)}." for option, peak in plan.rejected)
+
+
+def _time(plan: Plan) -> Iterator[str]:
+    seconds, work = plan.step_seconds(plan.choice), plan.work
+    rates = " to ".join(count(work.batch_size * work.length / one) for one in reversed(seconds))
+    yield "Time, an estimate from nominal rates"
+    yield f"  {_between(seconds)} s a step, {rates} {'tokens' if work.length > 1 else 'rows'}/s"
+    if hours := plan.device_hours:
+        wall = _between([one / plan.hardware.devices for one in hours])
+        yield f"  {_between(hours)} accelerator hours for {plan.config.train.steps:,} steps, in {wall} hours"
+    else:
+        hours = [one * 1000 * plan.hardware.devices / 3600 for one in seconds]
+        yield f"  {_between(hours)} accelerator hours for each 1,000 steps. Set train.steps for the total."
+
+
+def _runners_up(plan: Plan) -> Iterator[str]:
+    yield "Runners-up"
+    for one in plan.runners_up:
+        slower = one.seconds.total / plan.choice.seconds.total - 1
+        yield f"  {one.setting}: {size(one.memory.peak)}, {slower:.0%} slower"
+
+
+def plan_text(plan: Plan) -> str:
+    work, where = plan.work, plan.hardware
+    trained = f" ({work.trained:,} train)" if work.trained < work.parameters else ""
+    rows = f"{work.batch_size} rows" + f" × {work.length:,} tokens" * (work.length > 1)
+    verdict = f"It fits on {where}. The fastest" if plan.fits else f"It does not fit on {where}. The smallest"
+    parts = [
+        [f"{work.parameters:,} parameters{trained}, {rows}", f"{verdict} setting: {plan.choice.setting}."],
+        _memory(plan),
+        *([_compiled(plan)] if plan.compiled else []),
+        *([_time(plan)] if plan.fits else []),
+        *([_runners_up(plan)] if plan.fits and plan.runners_up else []),
+    ]
+    comments = "\n#\n".join("\n".join(f"# {line}" for line in part) for part in parts)
+    tables = [
+        "\n".join([f"[{section}]", *(f"{key} = {toml_value(value)}" for key, value in values.items())])
+        for section, values in plan.choice.setting.layer().items()
+    ]
+    return "\n\n".join([comments, *tables * plan.fits])
+
+
+def refusal(plan: Plan) -> str:
+    needs = f"{size(plan.peak_bytes)} of the {size(plan.hardware.capacity)} on each device"
+    ways = "".join(f"\n  {remedy}" for remedy in plan.remedies)
+    advice = f"Any of these would fit:{ways}" if ways else "No one change is enough: use a smaller model."
+    return f"The run does not fit on {plan.hardware}: at the least it needs about {needs}. {advice}"

@@ -1,0 +1,91 @@
+"""How long a step takes, by a model of compute and communication. No accelerator has been timed against it."""
+
+import math
+from typing import NamedTuple
+
+from easylaunch.parallel.chips import Chip, Hardware
+from easylaunch.parallel.topology import spans
+from easylaunch.planning.memory import is_ring
+from easylaunch.planning.setting import Setting
+from easylaunch.planning.workload import Weight, Workload
+
+RANGE = 0.8, 1.5
+"""What to expect, against the model's figure."""
+# Shares of the peak rate that large matrix products and attention reach.
+_PRODUCTS, _KERNEL, _PLAIN_ATTENTION = 0.7, 0.35, 0.12
+_LATENCY, _OVERLAP = 10e-6, 0.75
+_RESHARDING = 1.03
+"""What each axis within a layer costs in copies and narrower products."""
+
+
+class Seconds(NamedTuple):
+    compute: float
+    communication: float
+    """What compute does not hide."""
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.communication
+
+
+def _gather(hardware: Hardware, setting: Setting, axes: tuple[str, ...], size: float, pieces: int) -> float:
+    """Of `size` bytes in all, over the devices of `axes`. A reduce-scatter costs the same, and a sum twice that."""
+    across = math.prod(spans(setting.mesh, hardware.nodes)[axis] for axis in axes)
+    within, chip = math.prod(setting.mesh[axis] for axis in axes) // across, hardware.chip
+    sending = max((1 - 1 / within) / chip.link_gb_s, (1 - 1 / across) / (within * chip.network_gb_s))
+    return size * sending / 1e9 + pieces * _LATENCY * (math.log2(within) + 3 * math.log2(across))
+
+
+def step_seconds(work: Workload, hardware: Hardware, setting: Setting) -> Seconds:
+    chip, shards, count = hardware.chip, work.shards(setting.mesh), setting.micro_batches(work.batch_size)
+    tokens = setting.micro_batch_size * work.length / setting.sequence
+    trained = [one for one in shards if one.weight.is_trained]
+
+    # One micro-batch. Few tokens do not fill the matrix units.
+    products = 2 * tokens * sum(one.gathered * _passes(work, setting, one.weight) for one in shards)
+    moved = sum(2 * one.own * (one.weight.itemsize + work.itemsize) for one in shards)
+    moved += (12 if count > 1 else 4) * sum(one.own for one in trained)
+    compute = products / (_rate(work, chip) * _PRODUCTS * tokens / (tokens + 256)) + moved / (chip.memory_gb_s * 1e9)
+    more, hideable, exposed = _in_layers(work, hardware, setting, tokens) if work.decoder else (0, 0, 0)
+    compute = (compute + more) * _RESHARDING ** ((setting.sequence > 1) + (setting.tensor > 1))
+    gathered = work.itemsize * sum(one.gathered * (2 + one.weight.is_trained + work.extra_passes) for one in shards)
+    pieces = 3 * max(1, *(weight.layers for weight in work.weights))
+    hideable += _gather(hardware, setting, ("fsdp", "sequence"), gathered, pieces)
+    exposed += max(hideable - compute, 0) + (1 - _OVERLAP) * min(hideable, compute)
+
+    update = sum(one.own * (8 + 2 * one.weight.itemsize + 2 * one.weight.state_itemsize) for one in trained)
+    summing = 2 * _gather(hardware, setting, ("data",), 4 * sum(one.own for one in trained), 1)
+    return Seconds(count * compute + update / (chip.memory_gb_s * 1e9), count * exposed + summing)
+
+
+def _rate(work: Workload, chip: Chip) -> float:
+    return chip.tflops * 1e12 / (2 if work.itemsize == 4 and chip.platform != "cpu" else 1)
+
+
+def _passes(work: Workload, setting: Setting, weight: Weight) -> float:
+    """A forward pass is one product with each matrix, and so are the gradients by the inputs and by the weights."""
+    if work.decoder and not weight.layers and weight.name != work.head:
+        return 0
+    is_widening = "gate_proj" in weight.name or "up_proj" in weight.name
+    is_recomputed = setting.remat == "full" or (setting.remat == "selective" and is_widening)
+    again = not work.fuses_loss if weight.name == work.head else is_recomputed
+    return 2 + weight.is_trained + again + work.extra_passes
+
+
+def _in_layers(work: Workload, hardware: Hardware, setting: Setting, tokens: float) -> tuple[float, float, float]:
+    """Seconds of attention and of element-wise work; of communication that these can hide; and of the rest."""
+    shape, chip, layers = work.decoder, hardware.chip, work.decoder.num_hidden_layers
+    queries, keys = (
+        heads * shape.head_dim / setting.tensor for heads in (shape.num_attention_heads, shape.num_key_value_heads)
+    )
+    forwards, ring = 1 + (setting.remat == "full") + work.extra_passes, is_ring(work, hardware, setting)
+    share = _PLAIN_ATTENTION if ring or shape.attention in ("vanilla", "sdpa", "blockwise") else _KERNEL
+    attention = 4 * queries * work.keys_seen * tokens * (forwards + 2.5) / (_rate(work, chip) * share)
+    stream = layers * tokens * work.itemsize  # For each feature of an activation.
+    touched = (3 + (setting.remat != "none")) * (12 * shape.hidden_size + 5 * shape.intermediate_size / setting.tensor)
+    sums = 2 * forwards + 2
+    exposed = 2 * _gather(hardware, setting, ("tensor",), sums * stream * shape.hidden_size, sums * layers)
+    exposed += _gather(hardware, setting, ("sequence",), (forwards + 1) * stream * 2 * (queries + keys), 8 * layers)
+    round_trips = (forwards + 3) * stream * 2 * keys * setting.sequence
+    hideable = _gather(hardware, setting, ("sequence",), round_trips, layers * setting.sequence) if ring else 0
+    return attention + stream * touched / (chip.memory_gb_s * 1e9), hideable, exposed
