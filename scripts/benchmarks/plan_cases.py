@@ -38,7 +38,27 @@ FITTED = [
     "v6e-1 llama-3.2-1b 2048 4 1,1,1,1 full 4 --data.type preference",
 ]
 """The estimate's constants were chosen on these."""
-HELD_OUT: list[str] = []
+HELD_OUT = [
+    "h100:8 llama-3.1-8b 16384 8 1,8,1,1 none 1",
+    "h100:8 llama-3.1-8b 8192 48 1,8,1,1 selective 6",
+    "h100:8 llama-3.1-8b 4096 64 4,2,1,1 full 1 --optimizer.type lion",
+    "h100:8x4 llama-3.1-70b 8192 32 1,32,1,1 full 1",
+    "h100:8x4 llama-3.1-70b 8192 64 1,32,1,1 full 2",
+    "h100:8x8 llama-3.1-70b 8192 32 1,16,2,2 none 1",
+    "a100-80gb:4 llama-3.1-8b 4096 16 1,2,1,2 none 4 --optimizer.state_dtype bfloat16",
+    "a100-40gb:1 llama-3.1-8b 8192 2 1,1,1,1 selective 2 --lora.rank 32 --model.param_dtype bfloat16",
+    "a100-40gb:8 llama-3.1-8b 2048 16 1,8,1,1 selective 2 --data.type preference",
+    "h200:8 llama-3.1-70b 2048 16 1,8,1,1 selective 2 --lora.rank 16 --data.type preference --objective.type orpo",
+    "h200:2 llama-3.2-3b 65536 1 1,1,2,1 selective 1 --model.attention ring",
+    "h100:4 smollm2-360m 4096 64 2,2,1,1 none 8 --model.dropout 0.1",
+    "h100:2 llama-3.2-1b 4096 16 1,2,1,1 none 4 --optimizer.type muon",
+    "h100:8x32 llama-3.1-8b 8192 512 1,256,1,1 none 1",
+    "v6e-8 smollm2-135m 4096 256 1,8,1,1 full 16",
+    "v6e-16 llama-3.1-8b 8192 16 1,16,1,1 none 1",
+    "v5p-64 llama-3.1-70b 4096 32 1,8,1,4 selective 2",
+    "v5litepod-8 llama-3.2-3b 4096 8 1,4,2,1 none 2",
+    "v4-32 llama-3.1-8b 2048 32 2,8,1,1 selective 2 --data.type preference --lora.rank 16",
+]
 """These were chosen afterwards."""
 PACKAGED = ["llama-8b-h100", "llama-8b-v5p", "llama-8b-v6e", "llama-70b-h100", "llama-8b-128k", "llama-8b-lora"]
 

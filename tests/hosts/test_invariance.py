@@ -57,7 +57,10 @@ SOURCES = {"web": {"path": "shards", "streaming": True, "cursors": 2, "weight": 
 KINDS = {
     "text": {"data": {"eval_path": "five.jsonl", "packing": False}, "mesh": {"data": -1}, "model": {"dropout": 0.1}},
     "chat": {"data": {"path": "chats.jsonl", "eval_path": "one.jsonl"}, "mesh": {"tensor": 2}},
-    "preference": {"data": {"path": "pairs.jsonl", "eval_fraction": 0.1}},
+    "preference": {
+        "data": {"path": "pairs.jsonl", "eval_fraction": 0.1},
+        "train": {"steps": 12, "memory_limit": "1GB"},
+    },
     "mixed": {"data": {"type": "mix", "sources": SOURCES, "eval_fraction": 0.2}},
     "streamed": {"data": {"path": "shards", "streaming": True, "shuffle_buffer": 12}},
 }

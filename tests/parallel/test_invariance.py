@@ -11,7 +11,9 @@ from flax import nnx
 
 import easylaunch
 import tiny
+from easylaunch.models.layers import _look_up
 from easylaunch.parallel.pieces import batch_sharding
+from easylaunch.parallel.rules import partition
 from easylaunch.reporting.log import Log
 from easylaunch.training import assembly
 from easylaunch.training.clock import Clock
@@ -134,8 +136,26 @@ def test_weights_start_sharded_with_values_that_no_mesh_changes(devices):
     state = assembly.starting_state(context, parts.updater, None)
     for tree in (state.weights, state.optimizer.mu):
         shards = {name.split(".")[-2]: weight.addressable_shards[0].data.shape for name, weight in tree.items()}
-        assert (shards["gate_proj"], shards["down_proj"], shards["up_proj"]) == ((2, 16, 4), (2, 4, 16), (2, 32, 4))
+        assert (shards["gate_proj"], shards["down_proj"], shards["up_proj"]) == ((2, 4, 16), (2, 4, 16), (2, 32, 4))
     tiny.assert_same_bits(context.layout.initialize(3), expected)
+
+
+@pytest.mark.parametrize("vocabulary", [3, 40])
+def test_both_ways_to_look_up_spread_tokens_give_the_plain_rows_and_gradient(devices, vocabulary):
+    devices(8)
+    chance = np.random.default_rng(0)
+    table, ids = chance.normal(size=(vocabulary, 8)).astype("float32"), chance.integers(vocabulary, size=(4, 6 * 2))
+    cotangent, expected = chance.normal(size=(*ids.shape, 8)).astype("float32"), np.zeros_like(table)
+    np.add.at(expected, ids, cotangent)
+    with jax.set_mesh(easylaunch.Context(tiny.config(mesh={"sequence": 2, "tensor": 2}), Log("none")).mesh):
+        rows, backward = jax.vjp(jax.jit(lambda table: _look_up(table, jnp.asarray(ids))), table)
+        assert np.array_equal(rows, table[ids]) and np.allclose(backward(cotangent)[0], expected, atol=1e-5)
+
+
+def test_a_joined_axis_that_does_not_divide_takes_a_free_dimension():
+    sizes, notices = {"tensor": 2, "fsdp": 4}, []
+    assert partition((("tensor", "fsdp"), ()), (6, 8), sizes, "w", notices) == [("tensor",), ("fsdp",)] and not notices
+    assert partition((("fsdp",), ()), (6, 8), sizes, "w", notices) == [None, None] and len(notices) == 1
 
 
 def test_a_dimension_that_does_not_divide_is_replicated_with_a_notice(devices, capsys):

@@ -30,6 +30,7 @@ def test_a_limit_gives_a_smaller_micro_batch_and_the_same_losses():
     held, choices = train("limited", int(free / 3))
     assert held <= free / 3 and choices["micro_batch_size"] < 16
     assert tiny.curve("limited") == pytest.approx(tiny.curve("free"), rel=2e-6)
+    assert tiny.curve("limited", "train/lr") == tiny.curve("free", "train/lr")
 
 
 def test_the_compiled_step_overrules_an_estimate_that_is_too_low_and_a_resume_keeps_the_choice(monkeypatch):

@@ -87,6 +87,7 @@ def test_keys_that_are_set_stay_and_the_output_is_a_layer(cli):
     assert tomllib.loads(cli("plan", *given[:4], "--config", "plan.toml", "--target", "v6e-8")[1]) == layer
     status, _, err = cli("plan", *given, "--target", "h100:3")
     assert status == 2 and "No mesh of 3 devices" in err
+    assert "splash needs a TPU" in cli("plan", *given, "--target", "h100:8", "--model.attention", "splash")[2]
 
 
 def test_what_is_held_beside_the_step_counts(plan):
@@ -99,7 +100,9 @@ def test_what_is_held_beside_the_step_counts(plan):
 
 
 def test_a_recipes_own_model_and_this_machine_can_be_planned(cli):
-    found = json.loads(cli("plan", "--config", "custom_model", "--target", "v6e-8", "--json")[1])
+    found = json.loads(
+        cli("plan", "--config", "custom_model", "--optimizer.type", "adamw", "--target", "v6e-8", "--json")[1]
+    )
     assert found["fits"] and "model" not in found["settings"] and found["estimate"]["activations"] > 0
     here = json.loads(cli("plan", "--config", tiny.TINY, "--compile", "--json")[1])
     assert here["target"] == "cpu:1" and here["peak_bytes"] == here["compiled"]["peak_bytes"] > 12 * here["parameters"]

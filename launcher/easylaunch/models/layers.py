@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, per_shard, token_spec, usable
+from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, gathered, per_shard, token_spec, usable
 from easylaunch_kernels.linear import project
 
 
@@ -92,7 +92,10 @@ class TiedHead(Adaptable):
 
 
 def _look_up(table: Array, ids: Array) -> Array:
-    """Each device looks up all the tokens in its own columns. So rows travel, and never the table or its gradient."""
+    """Each device looks up all the tokens in its own columns, so that rows travel, and not the table or its gradient.
+
+    That work grows with the devices. Past some point, gathering the table is cheaper.
+    """
     spec = token_spec(len(ids), ids.shape[-1], table.shape[1]) if ids.ndim == 2 else PartitionSpec()
     if not (axes := tuple(filter(None, spec))):
         return constrain(constrain(table, FEATURES, None)[ids], ROWS, TOKENS, None)
@@ -101,7 +104,11 @@ def _look_up(table: Array, ids: Array) -> Array:
         rows = table[jax.lax.all_gather(ids, axes)]  # [devices, rows, tokens, columns]
         return jax.lax.all_to_all(rows, axes, 0, 3, tiled=True)[0]
 
-    return constrain(per_shard(own_columns, (PartitionSpec(None, axes), spec), spec)(table, ids), ROWS, TOKENS, None)
+    def own_tokens(table: Array, ids: Array) -> Array:
+        return gathered(table, axes)[ids]
+
+    look = own_columns if ids.size <= 8 * len(table) else own_tokens
+    return constrain(per_shard(look, (PartitionSpec(None, axes), spec), spec)(table, ids), ROWS, TOKENS, None)
 
 
 class Embedding(Adaptable):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, per_shard, token_spec, usable
+from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, gathered, per_shard, token_spec, usable
 from easylaunch_kernels import CrossEntropy, cross_entropy, token_log_probs
 
 
@@ -60,9 +60,7 @@ def _on_shards(shard: Callable[..., Any], model: Any, batch: dict[str, Array]) -
     cap = getattr(model, "logit_soft_cap", None)
 
     def own(hidden: Array, head: Array, *rest: Array) -> Any:
-        if axes:  # By hand, so that it travels in the narrow type, and its gradient is scattered and not summed whole.
-            head = jax.lax.all_gather(head.astype(hidden.dtype), axes, axis=1, tiled=True)
-        return shard(hidden, head, *rest, skips, cap)
+        return shard(hidden, gathered(head.astype(hidden.dtype), axes) if axes else head, *rest, skips, cap)
 
     run = per_shard(own, (rows, PartitionSpec(None, axes or None), rows, rows), rows)
     return run(hidden, head if axes else constrain(head, FEATURES, None), batch["targets"], batch["mask"])

@@ -40,8 +40,8 @@ class Schedule:
         return self._pinned
 
     @contextlib.contextmanager
-    def pinned(self, rate: Any) -> Iterator[None]:
-        self._pinned, self.ignored = rate, True
+    def pinned(self, rate: Any, is_update: bool = True) -> Iterator[None]:
+        self._pinned, self.ignored = rate, is_update or self.ignored
         try:
             yield
         finally:

@@ -42,7 +42,7 @@ class Updater:
             """Of the optimizer's state."""
 
     def _init(self, weights: Weights) -> Any:
-        with self.schedule.pinned(jnp.float32(0)):
+        with self.schedule.pinned(jnp.float32(0), is_update=False):
             return self.optimizer.init(_float32(weights))
 
     def initialize(self, weights: Weights) -> Any:

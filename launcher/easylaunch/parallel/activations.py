@@ -30,6 +30,12 @@ def token_spec(rows: int, length: int, width: int) -> PartitionSpec:
     return PartitionSpec() if width % devices else PartitionSpec(*axes)
 
 
+def gathered(columns: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    """The whole matrix, inside `per_shard`. Left to the compiler, its gradient would be summed whole and in float32."""
+    # Without the barrier, a TPU's compiler fails as it moves that sum out of the loop over micro-batches.
+    return jax.lax.all_gather(jax.lax.optimization_barrier(columns), axes, axis=1, tiled=True)
+
+
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     if not any(usable(axis) for axis in (ROWS, TOKENS, FEATURES)):
         return x

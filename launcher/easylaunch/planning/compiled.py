@@ -36,30 +36,31 @@ class Compiled(NamedTuple):
     attention: str | None
 
 
-def peak_bytes(step: Program, batch: dict[str, Any], arguments: Sequence[Any]) -> int:
-    """Of a step that is too large too. A TPU's compiler refuses that, and says by how much."""
+def peak_bytes(step: Program, batch: dict[str, Any], arguments: Sequence[Any], capacity: int) -> int:
+    """Of a step that is too large too. A TPU's compiler refuses that, and mostly says by how much."""
     try:
         step.compile(batch, *arguments)
     except jax.errors.JaxRuntimeError as error:
-        if not (used := re.search(r"Used ([\d.]+)([MGT]) of [\d.]+[MGT] hbm", str(error))):
+        if "RESOURCE_EXHAUSTED" not in str(error) or "vmem" in str(error).split("\n")[0]:
             raise
-        return int(float(used[1]) * 1024 ** (2 + "MGT".index(used[2])))
+        used = re.search(r"Used ([\d.]+)([MGT]) of [\d.]+[MGT] hbm", str(error))
+        return max(int(float(used[1]) * 1024 ** (2 + "MGT".index(used[2])) if used else 1.2 * capacity), capacity + 1)
     return step.planned_bytes()
 
 
-def compiled_for(config: Config, devices: Sequence[Any]) -> Compiled:
+def compiled_for(config: Config, devices: Sequence[Any], capacity: int) -> Compiled:
     """`config` leaves nothing to `auto` but what the hardware decides."""
     context = Context(config, Log("none"))
     context.mesh = jax.sharding.Mesh(arrange(devices, config.mesh.sizes, lambda notice: None), AXES)
     context.total_steps, row = config.train.steps or 1, widest_row(context)
     building.create_layout(context)
     if context.choices.get("attention") == "cudnn" and devices[0] not in jax.devices():  # It compiles only on a GPU.
-        return compiled_for(with_value(config, ("model", "attention"), "flash"), devices)
+        return compiled_for(with_value(config, ("model", "attention"), "flash"), devices, capacity)
     updater, objective = building.create_updater(context), config.objective.create(context)
     step = building.create_step(context, building.create_compiler(context, Clock()), objective, updater)
     batch = building.abstract_batch(objective, context.layout, row, config.train.batch_size)
     with _overheard() as said:
-        peak = peak_bytes(step, batch, building.abstract_arguments(updater))
+        peak = peak_bytes(step, batch, building.abstract_arguments(updater), capacity)
     text = "".join(program.as_text() for program in step.compiled.values())
     remats = said[0].lower().count("involuntary full rematerialization")
     return Compiled(peak, _collectives(text), remats, context.choices.get("attention"))

@@ -26,6 +26,9 @@ def check_fit(runs: list[Resolved[Config]], hardware: Hardware, say: Callable[[s
         except (DataError, ImportError, OSError) as error:  # What it needs may be on the hosts alone.
             say(f"warning: it is not known whether the run fits: {error}")
             continue
+        if plan.is_doubtful:
+            say("warning: the run may not fit. `easylaunch plan --compile` settles it.")
+            continue
         if fault:
             which = f"{resolved.config.run_dir}: " * (len(runs) > 1)
             raise ConfigError(f"{which}{fault}\n--force submits it all the same.")

@@ -3,7 +3,6 @@
 The state is exact. The rest follows the buffers that XLA assigns; docs/planning.md says how closely.
 """
 
-import math
 from typing import NamedTuple
 
 from easylaunch.parallel.chips import Hardware
@@ -74,7 +73,7 @@ def _any_model(work: Workload, setting: Setting, state: Memory) -> Memory:
 def _decoder_phases(work: Workload, hardware: Hardware, setting: Setting, state: Memory) -> list[Memory]:
     """While the loss is computed, and in the backward pass of a layer."""
     shape, platform, narrow = work.decoder, hardware.chip.platform, work.itemsize
-    tokens = setting.micro_batch_size * work.length / setting.sequence
+    tokens = setting.tokens(work.length)
     stacked = [one for one in work.shards(setting.mesh) if one.weight.layers]
     kept, working = _per_token(work, platform, setting)
     saved = shape.num_hidden_layers * tokens * kept
@@ -116,11 +115,11 @@ def _per_token(work: Workload, platform: str, setting: Setting) -> tuple[float, 
     return kept * work.itemsize, working
 
 
-def _loss(work: Workload, platform: str, setting: Setting, tokens: float) -> float:
+def _loss(work: Workload, platform: str, setting: Setting, tokens: int) -> float:
     """The head in the type of the products, its gradient, and one chunk's logits."""
     shape, narrow = work.decoder, work.itemsize
     head = next(one for one in work.shards(setting.mesh) if one.weight.name == work.head)
-    logits = chunk_shape(math.ceil(tokens), platform)[1] * head.gathered / shape.hidden_size
+    logits = chunk_shape(tokens, platform)[1] * head.gathered / shape.hidden_size
     copy = narrow * (head.own < head.gathered or head.weight.itemsize != narrow)
     gradient, logit = (4, 4 + narrow) if work.fuses_loss else (6, 13)
     return head.gathered * (copy + gradient * head.weight.is_trained) + logits * logit

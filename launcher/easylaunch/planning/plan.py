@@ -48,6 +48,15 @@ class Plan:
         return self.peak_bytes <= self.hardware.capacity if self.compiled else self.choice.fits
 
     @property
+    def is_doubtful(self) -> bool:
+        """Whether it may fit after all."""
+        return not self.compiled and not self.fits and (self.peak_bytes <= self.hardware.capacity or self._is_guess)
+
+    @property
+    def _is_guess(self) -> bool:
+        return self.work.decoder is None and self.peak_bytes - self.choice.memory.activations <= self.hardware.capacity
+
+    @property
     def runners_up(self) -> list[Option]:
         return [one for one in self.options[1:4] if one.fits]
 
@@ -89,7 +98,7 @@ class Plan:
 def estimated(config: Config, hardware: Hardware | None, fixed: Fixed) -> Plan:
     """With no `hardware`, for this machine."""
     hardware = hardware or present_hardware(jax.devices(), peak_flops() / jax.device_count() / 1e12)
-    hardware, work = limited(hardware, config.train.memory_limit), surveyed(config, hardware.chip.platform)
+    hardware, work = limited(hardware, config.train.memory_limit), surveyed(config, hardware.chip)
     return Plan(config, hardware, work, fixed, search(work, hardware, fixed))
 
 
@@ -101,7 +110,9 @@ def confirmed(plan: Plan, is_here: bool) -> Plan:
     """By the compiler. If that rules the choice out, the next is tried."""
     devices = jax.devices() if is_here else absent_devices(plan.hardware)
     while True:
-        plan = replace(plan, compiled=compiled_for(plan.choice.setting.applied(plan.config), devices))
+        plan = replace(
+            plan, compiled=compiled_for(plan.choice.setting.applied(plan.config), devices, plan.hardware.capacity)
+        )
         smaller = stepped_down(plan.options, plan.peak_bytes, plan.hardware.capacity)
         if plan.fits or not smaller or len(plan.rejected) + 1 == _MOST_COMPILES:
             return plan

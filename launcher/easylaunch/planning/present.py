@@ -10,7 +10,9 @@ from easylaunch.parallel.topology import islands
 
 
 def limited(hardware: Hardware, limit: int | str | None) -> Hardware:
-    return hardware._replace(capacity=min(hardware.capacity, size_in_bytes(limit))) if limit else hardware
+    return (
+        hardware._replace(capacity=min(filter(None, [hardware.capacity, size_in_bytes(limit)]))) if limit else hardware
+    )
 
 
 def present_hardware(devices: Sequence[Any], tflops: float) -> Hardware:
@@ -21,6 +23,8 @@ def present_hardware(devices: Sequence[Any], tflops: float) -> Hardware:
         capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(own)
         chip = Chip("cpu", kind, tflops, capacity / 2**30, 10, 5, 1)
     else:
-        capacity = min(device.memory_stats()["bytes_limit"] for device in own)
-        chip = chip_of(kind) or Chip(kind, kind, tflops, capacity / 2**30, 8 * tflops, 16, 6)
+        known = chip_of(kind)
+        stated = int(0.9 * known.gib * 2**30) if known else 0  # Some allocators keep no count.
+        capacity = min((device.memory_stats() or {}).get("bytes_limit") or stated for device in own)
+        chip = known or Chip(kind, kind, tflops, capacity / 2**30, 8 * tflops, 16, 6)
     return Hardware(chip, len(devices) // len(groups), len(groups), capacity)

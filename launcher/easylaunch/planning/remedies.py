@@ -49,6 +49,6 @@ def remedies(config: Config, work: Workload, hardware: Hardware, fixed: Fixed) -
         for (section, key), value in wanted.items():
             if getattr(getattr(config, section), key) != value:
                 flags, changed = [*flags, f"--{section}.{key} {value}"], with_value(changed, (section, key), value)
-                if fits(surveyed(changed, hardware.chip.platform)):
+                if fits(surveyed(changed, hardware.chip)):
                     yield f"LoRA: {' '.join(flags)}"
                     break

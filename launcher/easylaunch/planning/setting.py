@@ -23,6 +23,10 @@ class Setting(NamedTuple):
     def micro_batches(self, batch_size: int) -> int:
         return batch_size // (self.data * self.fsdp * self.micro_batch_size)
 
+    def tokens(self, length: int) -> int:
+        """Of a micro-batch, on each device."""
+        return self.micro_batch_size * length // (1 if length % self.sequence else self.sequence)
+
     def layer(self) -> dict[str, dict[str, int | str]]:
         model: dict[str, dict[str, int | str]] = {"model": {"remat": self.remat}} if self.remat else {}
         return {"mesh": {**self.mesh}, **model, "train": {"micro_batch_size": self.micro_batch_size}}

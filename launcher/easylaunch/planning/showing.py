@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from easylaunch.config.render import toml_value
+from easylaunch.parallel.topology import spans
 from easylaunch.planning.plan import Plan
 from easylaunch.reporting.figures import count, size
 
@@ -18,6 +19,8 @@ _PARTS = {
 
 
 def _between(bounds: list[float]) -> str:
+    if bounds[-1] < 0.01:
+        return "under 0.01"
     return " to ".join(f"{one:,.0f}" if one >= 100 else f"{one:.2g}" for one in bounds)
 
 
@@ -26,8 +29,8 @@ def _memory(plan: Plan) -> Iterator[str]:
     yield "Each device at its peak, estimated"
     yield from (f"  {_PARTS[name]:<20}{size(one):>12}" for name, one in held._asdict().items() if one)
     yield f"  {'in all':<20}{size(held.peak):>12} of {size(plan.hardware.capacity)}"
-    if not plan.compiled and not plan.fits and held.peak <= plan.hardware.capacity:
-        yield "  That is too close to call. --compile settles it."
+    if plan.is_doubtful:
+        yield "  That is too close to call."
     if plan.work.decoder is None:
         yield "  The activations of your own model are a rough guess. --compile settles it."
 
@@ -47,6 +50,9 @@ def _time(plan: Plan) -> Iterator[str]:
     rates = " to ".join(count(work.batch_size * work.length / one) for one in reversed(seconds))
     yield "Time, an estimate from nominal rates"
     yield f"  {_between(seconds)} s a step, {rates} {'tokens' if work.length > 1 else 'rows'}/s"
+    across = spans(plan.choice.setting.mesh, plan.hardware.nodes)
+    if across["tensor"] > 1:
+        yield "  mesh.tensor spans nodes, which is slow. A larger train.batch_size leaves other meshes."
     if hours := plan.device_hours:
         wall = _between([one / plan.hardware.devices for one in hours])
         yield f"  {_between(hours)} accelerator hours for {plan.config.train.steps:,} steps, in {wall} hours"
@@ -86,4 +92,6 @@ def refusal(plan: Plan) -> str:
     needs = f"{size(plan.peak_bytes)} of the {size(plan.hardware.capacity)} on each device"
     ways = "".join(f"\n  {remedy}" for remedy in plan.remedies)
     advice = f"Any of these would fit:{ways}" if ways else "No one change is enough: use a smaller model."
+    if plan.is_doubtful:
+        return f"The run may not fit on {plan.hardware}: it needs about {needs}. --compile settles it. {advice}"
     return f"The run does not fit on {plan.hardware}: at the least it needs about {needs}. {advice}"

@@ -38,7 +38,7 @@ def _gather(hardware: Hardware, setting: Setting, axes: tuple[str, ...], size: f
 
 def step_seconds(work: Workload, hardware: Hardware, setting: Setting) -> Seconds:
     chip, shards, count = hardware.chip, work.shards(setting.mesh), setting.micro_batches(work.batch_size)
-    tokens = setting.micro_batch_size * work.length / setting.sequence
+    tokens = setting.tokens(work.length)
     trained = [one for one in shards if one.weight.is_trained]
 
     # One micro-batch. Few tokens do not fill the matrix units.

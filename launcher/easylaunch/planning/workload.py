@@ -10,12 +10,15 @@ import jax
 
 from easylaunch.config.tree import with_value
 from easylaunch.context import Context
+from easylaunch.errors import ConfigError
+from easylaunch.models.attention import needs_of
 from easylaunch.models.settings import Transformer
 from easylaunch.models.transformer import CausalLM
 from easylaunch.objectives.settings import NextToken
 from easylaunch.objectives.terms import mean, minimized, terms
 from easylaunch.optim.optimizers import Muon
 from easylaunch.optim.updater import Updater
+from easylaunch.parallel.chips import Chip
 from easylaunch.parallel.rules import Rule, partition
 from easylaunch.parallel.settings import AXES
 from easylaunch.planning.rows import widest_row
@@ -23,6 +26,8 @@ from easylaunch.reporting.log import Log
 from easylaunch.schema import Config
 from easylaunch.training import building
 from easylaunch.training.settings import EMA
+from easylaunch_kernels.backends import BACKENDS
+from easylaunch_kernels.target import Target
 
 LAYERWISE_COPIES = 0.35
 
@@ -108,11 +113,11 @@ def _shard(weight: Weight, mesh: Mapping[str, int]) -> Shard:
     return Shard(weight, weight.size / math.prod(mesh[axis] for axis in axes), weight.size / kept)
 
 
-def surveyed(config: Config, platform: str) -> Workload:
+def surveyed(config: Config, chip: Chip) -> Workload:
     """The model is traced on one device of this machine, whatever that is."""
     built = config
     if isinstance(config.model, Transformer):
-        automatic = "float32" if platform == "cpu" else "bfloat16"
+        automatic = "float32" if chip.platform == "cpu" else "bfloat16"
         built = with_value(built, ("model", "dtype"), automatic if config.model.dtype == "auto" else config.model.dtype)
         built = with_value(built, ("model", "attention"), "blockwise")
     context = Context(built, Log("none"))
@@ -121,11 +126,15 @@ def surveyed(config: Config, platform: str) -> Workload:
     building.create_layout(context)
     updater, objective = building.create_updater(context), config.objective.create(context)
     context.config = config
+    if isinstance(config.model, Transformer) and config.model.attention != "auto":
+        needs = needs_of(context, config.model, built.model.dtype)._replace(target=Target(chip.platform, chip.kind))
+        if fault := BACKENDS[config.model.attention].objection(needs):
+            raise ConfigError(f"model.attention {config.model.attention} {fault}. Use auto for the {chip.name}.")
     return workload_of(context, updater, objective, row)
 
 
 def workload_of(context: Context, updater: Updater, objective: Any, row: dict[str, Any]) -> Workload:
-    config, layout = context.config, context.layout
+    config, layout, rows = context.config, context.layout, context.config.train.batch_size
     state, other_state = _state_bytes(updater)
     weights = tuple(
         Weight(
@@ -154,7 +163,9 @@ def workload_of(context: Context, updater: Updater, objective: Any, row: dict[st
         length=row["inputs"].shape[-1] if "inputs" in row else 1,
         itemsize=jax.numpy.dtype(decoder.dtype).itemsize if decoder else 4,
         decoder=decoder,
-        row_bytes=0 if decoder else _kept(objective, updater, row, 2) - _kept(objective, updater, row, 1),
+        row_bytes=0
+        if decoder
+        else (_kept(objective, updater, row, 2 * rows) - _kept(objective, updater, row, rows)) // rows,
         fuses_loss=isinstance(config.objective, NextToken),
         extra_passes=references,
     )

@@ -66,9 +66,9 @@ def _on_host(rate_after: Any) -> Any:
     return on_cpu
 
 
-def create_updater(context: Context) -> Updater:
+def create_updater(context: Context, schedule: Any = None) -> Updater:
     config, layout = context.config, context.layout
-    context.schedule = schedule = Schedule(_on_host(config.scheduler.create(context)))
+    context.schedule = schedule = schedule or Schedule(_on_host(config.scheduler.create(context)))
     layout.check_patterns("optimizer.no_decay", getattr(config.optimizer, "no_decay", ()))
     layout.check_patterns("train.freeze", config.train.freeze)
 

@@ -97,6 +97,7 @@ def _restored(visit: Visit, context: Context, data: Data, clock: Clock) -> tuple
         saved = visit.checkpoint()
         fork = None if saved else visit.fork
         try:
+            _on_all(context, saved, lambda _, saved: saved and saved.facts(), saved)  # Before any waits in `assemble`.
             parts = _on_all(context, saved, assembly.assemble, data, clock, saved)
             assembly.check_hosts(context, data, **visit.content, fork=fork and fork.step)
             if not visit.damaged:
