@@ -8,6 +8,8 @@ import pytest
 
 from easylaunch.cli.main import main
 
+# Threads of torch that spin while they wait for a busy core make it ten times slower.
+os.environ["OMP_NUM_THREADS"] = "1"
 jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)

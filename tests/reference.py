@@ -93,8 +93,9 @@ def our_model(run=None, **sections):
 
 def our_logits(run=None, ids=IDS, **sections):
     layout, weights = our_model(run, **sections)
+    positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
     with jax.set_mesh(layout.mesh):
-        return np.asarray(jax.jit(lambda weights: layout.model(weights)(ids))(weights))
+        return np.asarray(jax.jit(lambda weights: layout.model(weights)(ids, positions=positions))(weights))
 
 
 def fine_tune(base, run_dir="run", **sections):

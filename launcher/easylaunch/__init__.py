@@ -16,10 +16,13 @@ from easylaunch.optim.schedulers import Constant, Cosine, Linear, Scheduler, Sqr
 from easylaunch.parallel.settings import Distributed, Mesh
 from easylaunch.reporting.settings import Logging, Wandb
 from easylaunch.schema import Config
-from easylaunch.training.settings import EMA, Checkpoint, EarlyStopping, Eval, Train
+from easylaunch.training.settings import EMA, Checkpoint, EarlyStopping, Eval, Samples, Train
 
 if TYPE_CHECKING:
     from easylaunch.data.rows import Data
+    from easylaunch.generation.model import Model
+    from easylaunch.generation.opening import load
+    from easylaunch.generation.text import Reply
     from easylaunch.hub.exporting import export
     from easylaunch.launch import Result, resume, train
     from easylaunch.scoring import evaluate
@@ -29,11 +32,14 @@ if TYPE_CHECKING:
 # `--help` and a config error need none of these.
 _ON_DEMAND = {
     "Data": "data.rows",
+    "Model": "generation.model",
+    "Reply": "generation.text",
     "Result": "launch",
     "Run": "training.run",
     "State": "training.state",
     "evaluate": "scoring",
     "export": "hub.exporting",
+    "load": "generation.opening",
     "resume": "launch",
     "train": "launch",
 }
@@ -41,11 +47,11 @@ _ON_DEMAND = {
 __all__ = [
     "DPO", "EMA", "ORPO", "SGD", "SSH", "Adafactor", "AdamW", "Chat", "ChatSource", "Checkpoint", "Config",
     "ConfigError", "Constant", "Context", "Cosine", "Data", "DataError", "Distributed", "EarlyStopping", "Error",
-    "Eval", "Execution", "Fixed", "Kubernetes", "Linear", "Lion", "Local", "Logging", "Lora", "Mesh", "Mix", "Muon",
-    "NextToken", "Optimizer", "Preference", "PreferenceSource", "Result", "RopeScaling", "Run", "RunError", "Scheduler",
-    "Settings", "Slurm", "Sqrt", "State", "StorageError", "Synthetic", "Text", "TextSource", "TpuVm", "Train",
-    "TrainingError", "Transformer", "Tunable", "UsageError", "Wandb", "evaluate", "export", "load_config", "replace",
-    "resume", "train",
+    "Eval", "Execution", "Fixed", "Kubernetes", "Linear", "Lion", "Local", "Logging", "Lora", "Mesh", "Mix", "Model",
+    "Muon", "NextToken", "Optimizer", "Preference", "PreferenceSource", "Reply", "Result", "RopeScaling", "Run",
+    "RunError", "Samples", "Scheduler", "Settings", "Slurm", "Sqrt", "State", "StorageError", "Synthetic", "Text",
+    "TextSource", "TpuVm", "Train", "TrainingError", "Transformer", "Tunable", "UsageError", "Wandb", "evaluate",
+    "export", "load", "load_config", "replace", "resume", "train",
 ]  # fmt: skip
 
 

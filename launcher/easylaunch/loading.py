@@ -20,11 +20,16 @@ from easylaunch.schema import Config
 
 
 def resolve(
-    names: Sequence[str] = (), flags: Sequence[tuple[str, Words]] = (), overrides: Any = None, saved: bool = False
+    names: Sequence[str] = (),
+    flags: Sequence[tuple[str, Words]] = (),
+    overrides: Any = None,
+    saved: bool = False,
+    beneath: Any = None,
 ) -> Resolved[Config]:
     """Defaults < each file in turn < `overrides`, a Config or a dict < flags.
 
     `saved`: the first file is a run's own. That has the shape of its pretrained model, which may be long gone.
+    `beneath` goes over that, and under all else.
     """
     layers: list[Entry] = []
     problems: list[str] = []
@@ -37,6 +42,7 @@ def resolve(
     if problems:
         raise ConfigError(*problems) from cause
     layers += [from_object({} if overrides is None else overrides), from_flags(list(flags))]
+    layers.insert(saved, from_object(beneath or {}))
     is_complete = saved and last_given(layers[1:], "model", "pretrained") is None
     resolved = merge(Config, [implied_types(layers), *layers], None if is_complete else add_pretrained)
     if resolved.config.run_dir is None:
@@ -47,21 +53,30 @@ def resolve(
 
 
 def resolve_saved(
-    folder: RunFolder, recipes: list[str], names: Sequence[str], flags: Sequence[tuple[str, Words]], overrides: Any
+    folder: RunFolder,
+    recipes: list[str],
+    names: Sequence[str],
+    flags: Sequence[tuple[str, Words]],
+    overrides: Any,
+    beneath: Any = None,
 ) -> Resolved[Config]:
     """`folder` has a resolved config, and the copies of its `recipes`."""
     saved = folder.config_file()
     if folder.saved_config().get("model", {}).get("attention", "auto") not in get_args(AttentionName):
         for name in recipes:  # One may register that back end.
             modules.run_file(str(folder.path / name))
-    return resolve([saved, *names], flags, overrides, saved=True)
+    return resolve([saved, *names], flags, overrides, saved=True, beneath=beneath)
 
 
 def resolve_run(
-    folder: RunFolder, names: Sequence[str] = (), flags: Sequence[tuple[str, Words]] = (), overrides: Any = None
+    folder: RunFolder,
+    names: Sequence[str] = (),
+    flags: Sequence[tuple[str, Words]] = (),
+    overrides: Any = None,
+    beneath: Any = None,
 ) -> Resolved[Config]:
     """The run's saved config, with further layers over it."""
-    resolved = resolve_saved(folder, folder.recipes(), names, flags, overrides)
+    resolved = resolve_saved(folder, folder.recipes(), names, flags, overrides, beneath)
     if ("run_dir",) in resolved.history and resolved.config.run_dir != folder.location:
         resolved.notices.append(f"run_dir is ignored: the run is {folder}.")
     resolved.config = with_value(resolved.config, ("run_dir",), folder.location)

@@ -14,7 +14,7 @@ from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon
 from easylaunch.optim.schedulers import Constant, Cosine, Linear, Sqrt
 from easylaunch.parallel.settings import Distributed, Mesh
 from easylaunch.reporting.settings import Logging
-from easylaunch.training.settings import EMA, Checkpoint, EarlyStopping, Eval, Train
+from easylaunch.training.settings import EMA, Checkpoint, EarlyStopping, Eval, Samples, Train
 
 MODELS = Kinds({"transformer": Transformer})
 OPTIMIZERS = Kinds(
@@ -23,7 +23,7 @@ OPTIMIZERS = Kinds(
 SCHEDULERS = Kinds({"cosine": Cosine, "linear": Linear, "sqrt": Sqrt, "constant": Constant})
 DATA = Kinds({"text": Text, "chat": Chat, "preference": Preference, "mix": Mix, "synthetic": Synthetic})
 OBJECTIVES = Kinds({"lm": NextToken, "dpo": DPO, "orpo": ORPO})
-HOOKS = Kinds({"early_stopping": EarlyStopping, "ema": EMA})
+HOOKS = Kinds({"early_stopping": EarlyStopping, "ema": EMA, "samples": Samples})
 TARGETS = Kinds({"local": Local, "ssh": SSH, "slurm": Slurm, "tpu_vm": TpuVm, "kubernetes": Kubernetes})
 
 
@@ -87,6 +87,8 @@ class Config(Settings):
         for key in ("dtype", "param_dtype"):
             if getattr(self.model, key, None) == "float16":
                 yield f"model.{key} float16 is for inference: its gradients underflow. Use bfloat16."
+        if getattr(self.model, "quantization", None) and not self.lora.rank:
+            yield "model.quantization leaves weights that cannot train. Set lora.rank for QLoRA, or remove it."
         for key in ("targets", "also_train", "tokens", "dropout"):
             if getattr(self.lora, key) and not self.lora.rank and "rank" not in given(self.lora):
                 yield f"lora.{key} does nothing while LoRA is off. Set lora.rank."

@@ -1,30 +1,53 @@
 import argparse
+from collections.abc import Callable
 
-from benchmarks import data, importing, kernels, lora, planning, saving, startup, streams, training
+from benchmarks import (
+    data,
+    decoding,
+    importing,
+    kernels,
+    lora,
+    planning,
+    quantization,
+    saving,
+    serving,
+    startup,
+    streams,
+    training,
+)
 from benchmarks.cases import CASES
 from benchmarks.machine import machine
 from easylaunch.diagnosis.machine import attached
 
+arguments: argparse.Namespace
+flags: list[str]
+others: dict[str, Callable[[], None]] = {
+    "kernels": kernels.measure,
+    "data": data.measure,
+    "streams": streams.measure,
+    "saving": saving.measure,
+    "startup": startup.measure,
+    "lora": lambda: lora.compare(arguments.rounds, flags, all_peers=False),
+    "lora-peers": lambda: lora.compare(arguments.rounds, flags, all_peers=True),
+    "import": importing.measure,
+    "plan": planning.measure,
+    "decoding": lambda: decoding.measure(arguments.rounds),
+    "serving": lambda: serving.measure(arguments.rounds),
+    "quantization": lambda: quantization.measure(arguments.text),
+}
 parser = argparse.ArgumentParser("scripts/bench", description="Measures speed and memory. Run it on an idle machine.")
-parser.add_argument(
-    "which",
-    nargs="*",
-    help=f"any of {', '.join(CASES)}, kernels, data, streams, saving, startup, lora, lora-peers, import, plan",
-)
-parser.add_argument("--rounds", type=int, default=3, help="runs of each trainer, interleaved")
+parser.add_argument("which", nargs="*", help=f"any of {', '.join([*CASES, *others])}")
+parser.add_argument("--rounds", type=int, default=3, help="runs of each side, interleaved")
 parser.add_argument("--maxtext", metavar="PYTHON", help="also run MaxText, from its own environment")
 parser.add_argument("--easydel", metavar="PYTHON", help="also run EasyDeL, from its own environment")
+parser.add_argument("--text", metavar="FILE", help="quantization scores its end; by default, Python's documentation")
 arguments, flags = parser.parse_known_args()
-others = {"kernels": kernels, "data": data, "startup": startup, "import": importing}
-others |= {"saving": saving, "streams": streams, "plan": planning}
-if unknown := set(arguments.which) - {*CASES, *others, "lora", "lora-peers"}:
+if unknown := set(arguments.which) - {*CASES, *others}:
     parser.error(f"unknown benchmark {unknown.pop()}")
 machine()
 for name in arguments.which or (["1b", "kernels"] if attached() else ["standard", "long", "kernels"]):
     if name in others:
-        others[name].measure()
-    elif name.startswith("lora"):
-        lora.compare(arguments.rounds, flags, all_peers=name == "lora-peers")
+        others[name]()
     else:
         training.compare(name, arguments.rounds, flags, {"maxtext": arguments.maxtext, "easydel": arguments.easydel})
     print(flush=True)

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 import easylaunch
 import tiny
 from easylaunch.data.packing import pack
+from easylaunch.data.tokenizer import load_tokenizer
+from easylaunch.generation.prompts import Prompts
 
 CASES = Path(tiny.TINY).with_name("cases")
 HEADED = (
@@ -136,6 +138,14 @@ def test_a_switch_trains_everything_and_a_weight_of_zero_nothing():
 def test_there_is_one_bos_and_eos_and_id_zero_are_trained(fusing):
     (text,) = texts([{"messages": talk("a", "!")}], tokenizer=fusing, chat_template="raw")
     assert text == [(97, False), (64, False), (0, True), (98, True)]
+
+
+def test_a_prompt_for_generation_has_one_bos_too(fusing):
+    tokenizer = load_tokenizer(fusing)
+    tokenizer.chat_template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    assert [Prompts(tokenizer)(one, "").ids for one in ("a", talk("a"))] == [[97, 64], [97, 64, 98]]
+    tokenizer.bos_id = None
+    assert Prompts(tokenizer)("a", "").ids == [64]
 
 
 def test_a_special_token_that_the_text_spells_stays_text(capsys):

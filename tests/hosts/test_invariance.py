@@ -32,7 +32,8 @@ read, cursors = streams._Cursor._read, set()
 streams._Cursor._read = lambda self, start: cursors.add(self.number) or read(self, start)
 for name, sections in json.loads(sys.argv[3]).items():
     cursors.clear()
-    tiny.train(f"{name}-{sys.argv[2]}", **sections, hooks={"keep": tiny.hook(on_step_end=keep)})
+    samples = {"look": {"type": "samples", "max_tokens": 8}} if name == "chat" else {}
+    tiny.train(f"{name}-{sys.argv[2]}", **sections, hooks={"keep": tiny.hook(on_step_end=keep)} | samples)
 assert gc.isenabled()
 print("cursors", sorted(cursors))
 """
@@ -85,6 +86,8 @@ def test_one_two_and_four_processes_give_the_same_batches_and_losses(job):
             parts = [np.load(f"{name}-{count}-{step}-{index}.npz") for index in readers]
             for key, whole in np.load(f"{name}-1-{step}-0.npz").items():
                 np.testing.assert_array_equal(np.concatenate([part[key] for part in parts]), whole)
+    samples = {re.search("Sample at.*", Path(f"chat-{count}/train.log").read_text())[0] for count in (1, 2, 4)}
+    assert len(samples) == 1
     assert tiny.curve("text-4", "eval/tokens") == {12: sum(5 + number for number in range(5))}
 
 

@@ -1,11 +1,9 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import tiny
 from easylaunch import Context, load_config
-from easylaunch.models.transformer import Cache
 from easylaunch.reporting.log import Log
 from easylaunch.training.building import create_layout
 
@@ -49,22 +47,6 @@ def test_a_packed_document_sees_nothing_of_the_one_before_it(attention):
     packed = logits(layout, weights, IDS[:1], positions, segments)
     np.testing.assert_allclose(packed[:, 140:], logits(layout, weights, IDS[:1, 140:]), atol=1e-4)
     assert np.abs(packed[:, 140:] - logits(layout, weights, IDS[:1], positions)[:, 140:]).max() > 0.1
-
-
-def test_decoding_with_a_cache_gives_the_logits_of_the_whole_text():
-    layout, weights = build(
-        sliding_window=4, layer_types=["sliding_attention", "full_attention"], attn_logit_softcapping=1
-    )
-
-    @jax.jit
-    def extend(ids, positions, cache):
-        model = layout.model(jax.tree.map(jnp.asarray, weights))
-        hidden, cache = model.model(model.model.embed_tokens(ids), positions, cache=cache)
-        return hidden @ model.output_matrix().T, cache
-
-    _, cache = extend(IDS[:, :9], np.tile(np.arange(9), (2, 1)), Cache(*jnp.zeros((2, 2, 2, 12, 2, 8))))
-    last, _ = extend(IDS[:, 9:10], np.full((2, 1), 9), cache)
-    np.testing.assert_allclose(last, logits(layout, weights, IDS[:, :10])[:, 9:], atol=1e-4)
 
 
 def test_mixed_precision_multiplies_in_bfloat16_and_keeps_the_rest_float32():

@@ -7,11 +7,13 @@ from easylaunch.cli.data import Prepare, Preview, TrainTokenizer
 from easylaunch.cli.doctor import Doctor
 from easylaunch.cli.eval import Evaluate
 from easylaunch.cli.export import Export
+from easylaunch.cli.generate import Generate
 from easylaunch.cli.init import Init
 from easylaunch.cli.logs import Logs
 from easylaunch.cli.plan import Plan
 from easylaunch.cli.report import Report
 from easylaunch.cli.resume import Resume
+from easylaunch.cli.serve import Serve
 from easylaunch.cli.status import Status
 from easylaunch.cli.submit import Submit
 from easylaunch.cli.task import Task
@@ -22,6 +24,8 @@ COMMANDS: dict[str, type] = {
     "resume": Resume,
     "eval": Evaluate,
     "export": Export,
+    "generate": Generate,
+    "serve": Serve,
     "config": ShowConfig,
     "init": Init,
     "data prepare": Prepare,

@@ -11,6 +11,8 @@ from typing import Any
 from easylaunch.diagnosis.machine import attached
 from easylaunch.parallel.flags import environment_for, environment_for_compilers
 
+_COMPUTING = {"train", "resume", "task", "eval", "doctor", "generate", "serve"}
+
 
 def _unraisable(event: Any) -> None:
     # After a failed restore, each of the other reads complains that Orbax no longer waits for it.
@@ -47,9 +49,7 @@ def keep_to_cpu(for_compilers: bool = False) -> None:
 
 def run() -> int:
     accelerator = attached()
-    computes = sys.argv[1:2] in (["train"], ["resume"], ["task"], ["eval"], ["doctor"]) and not {"-h", "--help"} & {
-        *sys.argv
-    }
+    computes = bool(_COMPUTING & {*sys.argv[1:2]}) and not {"-h", "--help"} & {*sys.argv}
     # Under a debugger or a profiler, the command is not the whole process, and starting that again would be wrong.
     if computes and not accelerator and _is_whole_process():
         _restart_with_huge_pages()

@@ -33,6 +33,8 @@ class Role(enum.Enum):
 Fixed = Annotated[T, Role.FIXED]
 Tunable = Annotated[T, Role.TUNABLE]
 Execution = Annotated[T, Role.EXECUTION]
+Verbatim = Annotated[str, "verbatim"]
+"""Text in which "none" is a word like any other."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from easylaunch.config.fields import Bounds, Convert, alternatives, unwrap
+from easylaunch.config.fields import Bounds, Convert, Verbatim, alternatives, unwrap
 from easylaunch.config.units import absolute
 
 OBJECT = "python_object"
@@ -40,7 +40,7 @@ def coerce(value: Any, hint: Any) -> Any:
     options = alternatives(hint)
     single = value[0] if isinstance(value, Words) and len(value) == 1 else value
     says_none = isinstance(single, str) and single.lower() == "none" and "none" not in choices(hint)
-    if (value is None or says_none) and _NONE in options:
+    if (value is None or (says_none and Verbatim not in options)) and _NONE in options:
         return None
     if len(options) == 1:
         result = _coerce_one(value, options[0])
@@ -168,7 +168,7 @@ def _sequence(value: Any, kind: type, hints: tuple[Any, ...]) -> Any:
     if not single and not isinstance(value, list | tuple | set | frozenset | range):
         raise Mismatch("is not a list")
     items = [value] if single else list(value)
-    if (single or from_flag) and [str(item).lower() for item in items] == ["none"]:
+    if (single or from_flag) and Verbatim not in hints and [str(item).lower() for item in items] == ["none"]:
         items = []
     if kind is not tuple or not hints or hints[-1] is Ellipsis:
         hints = (hints[0] if hints else Any,) * len(items)

@@ -94,8 +94,18 @@ class ChatEncoder:
         if spans and not self._ending and self._renderer.eos_token:  # Else the model would never learn to stop.
             text = text[: spans[-1][1]] + self._renderer.eos_token
             spans[-1] = spans[-1][0], len(text)
+        return self._marked(Rendered(text, spans, where, notes))
+
+    def prompt(self, messages: list[Message], where: str) -> list[int]:
+        """The ids up to the start of the assistant's next turn."""
+        text = self._render(self._escaped(messages, where), None, where, prompt=True)
+        return list(self.encode([self._marked(Rendered(text, [], where, set()))])[0][0].tolist())
+
+    def _marked(self, rendered: Rendered) -> Rendered:
+        """Moves the marks from the special tokens that are quoted to those that are meant."""
+        text, spans, where, notes = rendered
         if _QUOTE not in text:
-            return Rendered(text, spans, where, notes)
+            return rendered
 
         def remarked(text: str) -> str:
             return re.sub(

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import tempfile
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -44,6 +45,15 @@ class Tokenizer(Protocol):
     def save(self, folder: Path) -> None: ...
 
 
+def byte_letters() -> list[str]:
+    """A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on."""
+    from tokenizers import pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    others = iter(letter for letter in alphabet if ord(letter) >= 256)
+    return [chr(byte) if chr(byte) in alphabet else next(others) for byte in range(256)]
+
+
 class Bytes:
     """Each byte of UTF-8 is its own id. Special ids follow those."""
 
@@ -61,11 +71,7 @@ class Bytes:
         import tokenizers
         from tokenizers import decoders, models, pre_tokenizers, processors
 
-        # A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on.
-        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-        others = iter(letter for letter in alphabet if ord(letter) >= 256)
-        letters = [chr(byte) if chr(byte) in alphabet else next(others) for byte in range(256)]
-        special = [self.decode([one]) for one in range(256, self.size)]
+        letters, special = byte_letters(), [self.decode([one]) for one in range(256, self.size)]
         backend = tokenizers.Tokenizer(models.BPE({token: one for one, token in enumerate(letters + special)}, []))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = decoders.ByteLevel()
@@ -153,7 +159,8 @@ def load_tokenizer(name: str, revision: str | None = None, key: str = "data.toke
     if os.path.isabs(name) and os.listdir(name) == [_TEMPLATE]:
         return Bytes(Path(name, _TEMPLATE).read_bytes().decode())
     try:
-        loaded = _transformers().AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Of the layout of config.json.
+            loaded = _transformers().AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         tokenizer = HuggingFace(loaded)
         # With no vocabulary file, transformers builds a tokenizer of special tokens alone.
         if not len(tokenizer.encode(["a"])[0]):

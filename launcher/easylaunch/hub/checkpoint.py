@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from easylaunch.hub.names import EMBEDDING, HEAD, unstacked
+from easylaunch.hub.quantizing import as_trained
 from easylaunch.hub.tensors import Tensor, Tensors, grown
 from easylaunch.models.lora import ADDED
 from easylaunch.training import hook_state
@@ -43,9 +44,10 @@ def stored_tensors(run: "Run") -> Tensors:
 
 def merged_tensors(run: "Run") -> Tensors:
     weights, model = stored_tensors(run), run.config["model"]
-    if run.saved.facts().get("without_base"):
-        base = base_tensors(run.base, model.get("new_tokens", 0))
-        weights = {name: tensor.rounded(model["param_dtype"]) for name, tensor in base.items()} | weights
+    base = base_tensors(run.base, model.get("new_tokens", 0)) if run.saved.facts().get("without_base") else {}
+    if run.is_transformer and model.get("quantization", "none") != "none":
+        weights = as_trained(weights, base, model["quantization"])
+    weights = {name: tensor.rounded(model["param_dtype"]) for name, tensor in base.items()} | weights
     added = {name: weights.pop(name).whole() for name in list(weights) if name.endswith(ADDED)}
     for name in (EMBEDDING, HEAD):
         if (changes := added.get(name.replace("weight", "token_rows"))) is not None:

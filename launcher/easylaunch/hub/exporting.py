@@ -3,11 +3,10 @@
 import json
 import math
 import os
-import re
 from pathlib import Path
 from typing import Any, Literal
 
-from easylaunch.config.units import is_url
+from easylaunch.config.units import is_url, size_in_bytes
 from easylaunch.data.tokenizer import Tokenizer, load_tokenizer
 from easylaunch.errors import UsageError
 from easylaunch.hub.card import model_card
@@ -20,8 +19,6 @@ from easylaunch.parallel.joining import is_first_process
 from easylaunch.parallel.membership import is_first_launched
 from easylaunch.reporting.log import Log
 from easylaunch.runs.checkpoints import find_checkpoint
-
-_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
 def export(
@@ -72,10 +69,10 @@ def export(
 
 
 def _bytes(size: str | int) -> float:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg]i?|)b?", str(size).lower())
-    if not found or not float(found[1]):
-        raise UsageError(f"--max-shard-size {size} is not a size. Write 2GB or 500MB.")
-    return float(found[1]) * _UNITS[found[2]]
+    try:
+        return size_in_bytes(size)
+    except ValueError as error:
+        raise UsageError(f"--max-shard-size {size} {error}.") from None
 
 
 def _check(run: Run, target: Path, dtype: str, adapter: bool, base: str | None) -> None:

@@ -10,8 +10,10 @@ from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from easylaunch.models.quantization import Codes, Format, Scales, codes_of, dequantized, scales_of
 from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, gathered, per_shard, token_spec, usable
 from easylaunch_kernels.linear import project
+from easylaunch_kernels.target import target
 
 
 class Stacked(nnx.Module):
@@ -70,15 +72,28 @@ class Adaptable(nnx.Module):
 class Linear(Adaptable):
     """The one linear layer: every projection is this class, so replacing it reaches them all."""
 
+    format: Format | None = None
+
     def __init__(
         self, inputs: int, outputs: int, *, std: float, dtype: Any, rngs: nnx.Rngs, bias: bool = False
     ) -> None:
         self.weight = _normal((outputs, inputs), std, dtype, rngs)
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
+    def quantize(self, format: Format) -> None:
+        weight, block = self.weight[...], format.block(self.weight.shape[-1])
+        self.weight_codes = Codes(codes_of(weight, format, block), per_byte=format.per_byte)
+        self.weight_scales, self.format = Scales(scales_of(weight, format, block)), format
+        del self.weight
+
     def __call__(self, x: Array, keys: Array | None = None) -> Array:
         """`keys` switch an adapter's dropout on."""
-        out = _times(x, self.weight[...])
+        if format := self.format:  # The backward pass unpacks the weight again, so that it is never kept.
+            gathers = target().platform != "tpu"
+            product = jax.checkpoint(lambda x, *packed: _times(x, dequantized(packed[0], packed[1], format, gathers)))
+            out = product(x, self.weight_codes[...], self.weight_scales[...])
+        else:
+            out = _times(x, self.weight[...])
         if self.adaptation:
             out += _times(self.low_rank(x, keys), self.lora_B[...])
         return out if self.bias is None else out + self.bias[...].astype(out.dtype)

@@ -35,11 +35,11 @@ def frequencies(size: int, theta: float, scaling: RopeScaling | None, long: bool
     return base * (kept + (1 - kept) / scaling.factor)
 
 
-def rotation(positions: Array, size: int, theta: float, scaling: RopeScaling | None) -> Rotation:
-    """Cosines and sines, [batch, length, 1, size/2]."""
+def rotation(positions: Array, size: int, theta: float, scaling: RopeScaling | None, ends: Array | None) -> Rotation:
+    """Cosines and sines, [batch, length, 1, size/2]. `ends`: each document's last position, if not among these."""
     rates = jnp.asarray(frequencies(size, theta, scaling), jnp.float32)
     if scaling is not None and scaling.rope_type == "longrope":
-        is_long = _last_positions(positions) >= scaling.original_max_position_embeddings
+        is_long = (_last_positions(positions) if ends is None else ends) >= scaling.original_max_position_embeddings
         long_rates = frequencies(size, theta, scaling, long=True).astype(np.float32)
         rates = jnp.where(is_long[:, :, None, None], long_rates, rates)
     angles, magnitude = positions[:, :, None, None].astype(jnp.float32) * rates, scaling.magnitude if scaling else 1.0

@@ -145,6 +145,8 @@ class Transformer(Settings):
     """Number type of the matrix products. auto: bfloat16 on accelerators, float32 on a CPU. float16 cannot train."""
     param_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """Number type of the weights. Small updates are lost in bfloat16."""
+    quantization: Literal["int8", "int8_block", "int4", "nf4"] | None = None
+    """Round the layers' matrices as they load, for evaluation and for LoRA."""
     precision: Literal["default", "high", "highest"] = "default"
     """Precision of float32 matrix products on accelerators; highest is true float32."""
     attention: Execution[AttentionName | str] = "auto"
@@ -192,6 +194,9 @@ class Transformer(Settings):
             for key in ("short_factor", "long_factor"):
                 if len(getattr(scaling, key)) != self.rotary_size // 2:
                     yield f"rope_scaling.{key} needs {self.rotary_size // 2} numbers, one for each pair that turns."
+        widths = self.hidden_size, self.intermediate_size or 0, heads * (self.head_dim or 0)
+        if self.quantization in ("int4", "nf4") and any(width % 2 for width in widths):
+            yield f"quantization {self.quantization} packs weights in pairs, but a matrix has an odd width. Use int8."
         if self.learned_positions and self.max_position_embeddings is None:
             yield "learned_positions needs a number of them. Set max_position_embeddings."
         for key in ("revision", "new_tokens", "ignore_options"):

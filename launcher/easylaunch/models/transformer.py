@@ -13,11 +13,12 @@ from jax.ad_checkpoint import checkpoint_name
 
 from easylaunch.models import rope
 from easylaunch.models.layers import Embedding, LayerNorm, Linear, RMSNorm, Stacked, TiedHead, dropout, fold, stack
+from easylaunch.models.quantization import Format
 from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain
+from easylaunch_kernels.cached import Cache, cached_attention
 from easylaunch_kernels.fused import is_cudnn_forward
 from easylaunch_kernels.scores import SAVED, Scoring
 from easylaunch_kernels.target import target
-from easylaunch_kernels.vanilla import masked_attention
 
 # `Transformer` settings with nothing left none or "auto".
 Shape = Any
@@ -46,17 +47,9 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class Cache(NamedTuple):
-    """Keys and values of earlier tokens by position: [layers, batch, slots, heads, size], or one layer of that."""
-
-    k: Array
-    v: Array
-
-
 class Tokens(NamedTuple):
     """What every layer needs to know of the tokens."""
 
-    positions: Array
     segments: Array | None
     rotation: rope.Rotation | None
 
@@ -103,11 +96,7 @@ class Attention(nnx.Module):
         if cache is None:
             out = self.attend(q, k, v, tokens.segments, window=window, scale=self.scale)
         else:
-            slots = jnp.arange(len(x))[:, None], tokens.positions
-            cache = Cache(cache.k.at[slots].set(k), cache.v.at[slots].set(v))
-            scoring = Scoring(self.scale, window=window, soft_cap=self.soft_cap)
-            distance = tokens.positions[:, :, None] - jnp.arange(cache.k.shape[1])
-            out = masked_attention(q, cache.k, cache.v, scoring.reaches(distance, distance), scoring)
+            out, cache = cached_attention(q, k, v, cache, Scoring(self.scale, window=window, soft_cap=self.soft_cap))
         return checkpoint_name(
             self.o_proj(constrain(out.reshape(*x.shape[:2], -1), ROWS, TOKENS, FEATURES), keys), "o"
         ), cache
@@ -143,7 +132,7 @@ class Block(Stacked):
         self.dropout, self.sandwich = shape.dropout, shape.sandwich_norm
 
     def __call__(
-        self, x: Array, tokens: Tokens, keys: Array | None, cache: Cache | None, *, window: int | None
+        self, x: Array, tokens: Tokens, keys: Array | None, cache: Cache | None = None, *, window: int | None
     ) -> tuple[Array, Cache | None]:
         attended, cache = self.self_attn(self.input_layernorm(x), tokens, keys, window, cache)
         attended = self.post_attention_layernorm(attended) if self.sandwich else attended
@@ -180,13 +169,18 @@ class Decoder(nnx.Module):
         self.norm = _norm(shape, shape.hidden_size)
         self.shape = nnx.static(shape)
 
-    def _rotation(self, positions: Array, window: int | None) -> rope.Rotation | None:
-        shape = self.shape
+    def tokens(self, positions: Array, segments: Array | None, window: int | None, ends: Array | None = None) -> Tokens:
+        shape, is_local = self.shape, window and self.shape.rope_local_base_freq
         if shape.learned_positions:
-            return None
-        if window and shape.rope_local_base_freq:
-            return rope.rotation(positions, shape.rotary_size, shape.rope_local_base_freq, None)
-        return rope.rotation(positions, shape.rotary_size, shape.rope_theta, shape.rope_scaling)
+            return Tokens(segments, None)
+        theta, scaling = (shape.rope_local_base_freq, None) if is_local else (shape.rope_theta, shape.rope_scaling)
+        return Tokens(segments, rope.rotation(positions, shape.rotary_size, theta, scaling, ends))
+
+    def placed(self, embeddings: Array, positions: Array) -> Array:
+        """What the first layer takes."""
+        if self.embed_positions is not None:
+            embeddings += self.embed_positions(positions)
+        return embeddings.astype(self.shape.dtype)
 
     def __call__(
         self,
@@ -194,43 +188,30 @@ class Decoder(nnx.Module):
         positions: Array | None = None,
         segments: Array | None = None,
         keys: Array | None = None,
-        cache: Cache | None = None,
-    ) -> tuple[Array, Cache | None]:
-        """Hidden states [batch, length, hidden], and the cache with these tokens in it. `keys` switch dropout on."""
+    ) -> Array:
+        """Hidden states [batch, length, hidden]. `keys` switch dropout on."""
         shape, windows = self.shape, self.shape.windows
-        if cache is not None and segments is not None:
-            raise ValueError("a cache holds one sequence a row, so it cannot be used with segments")
         if positions is None:
             positions = jnp.broadcast_to(jnp.arange(embeddings.shape[1]), embeddings.shape[:2])
-        if self.embed_positions is not None:
-            embeddings += self.embed_positions(positions)
-        tokens = {one: Tokens(positions, segments, self._rotation(positions, one)) for one in dict.fromkeys(windows)}
+        tokens = {one: self.tokens(positions, segments, one) for one in dict.fromkeys(windows)}
 
-        def group(windows: tuple[int | None, ...], x: Array, members: Any) -> tuple[Array, Any]:
-            caches = []
+        def group(windows: tuple[int | None, ...], x: Array, members: Any) -> tuple[Array, None]:
             for index, window in enumerate(windows):
-                block, number, layer_cache = jax.tree.map(itemgetter(index), members) if windows[1:] else members
+                block, number = jax.tree.map(itemgetter(index), members) if windows[1:] else members
                 layer = partial(Block.__call__, window=window)
                 if shape.remat != "none" or target().platform != "cpu":
                     layer = jax.checkpoint(layer, policy=_REMAT_POLICIES[shape.remat])  # type: ignore[assignment]
-                x, layer_cache = layer(block, x, tokens[window], fold(keys, number), layer_cache)
-                caches.append(layer_cache)
-            return x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *caches)
+                x, _ = layer(block, x, tokens[window], fold(keys, number))
+            return x, None
 
-        def stretch(x: Array, start: int, end: int, size: int) -> tuple[Array, Any]:
-            layers = self.layers, jnp.arange(1, shape.num_hidden_layers + 1), cache
+        x = dropout(self.placed(embeddings, positions), shape.dropout, fold(keys, 0))
+        for start, end, size in stretches(windows):
+            layers = self.layers, jnp.arange(1, shape.num_hidden_layers + 1)
             groups = jax.tree.map(itemgetter(slice(start, end)), layers)
             if size > 1:  # Otherwise not, since XLA makes a copy of each weight that is reshaped.
-                groups = jax.tree.map(lambda leaf: leaf.reshape(-1, size, *leaf.shape[1:]), groups)
-            body = partial(group, windows[start : start + size])
-            x, caches = jax.lax.scan(body, x, groups, unroll=not shape.scan_layers)
-            return x, jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), caches)
-
-        x, caches = dropout(embeddings.astype(shape.dtype), shape.dropout, fold(keys, 0)), []
-        for bounds in stretches(windows):
-            x, part = stretch(x, *bounds)
-            caches.append(part)
-        return self.norm(x), jax.tree.map(lambda *parts: jnp.concatenate(parts), *caches)
+                groups = jax.tree.map(lambda leaf, size=size: leaf.reshape(-1, size, *leaf.shape[1:]), groups)
+            x, _ = jax.lax.scan(partial(group, windows[start : start + size]), x, groups, unroll=not shape.scan_layers)
+        return self.norm(x)
 
 
 class CausalLM(nnx.Module):
@@ -250,11 +231,22 @@ class CausalLM(nnx.Module):
         self.lm_head = TiedHead(*sizes) if shape.tie_word_embeddings else _linear(shape, rngs, *sizes, bias=False)
         self.logit_soft_cap = shape.final_logit_softcapping
 
+    def quantize(self, format: Format, stays: Callable[[str], bool]) -> None:
+        """The layers' matrices, but for those of which one `stays`. Rounding the head would cost too much."""
+        for path, node in list(nnx.iter_graph(self.model.layers)):
+            names = (
+                f"model.layers.{n}.{'.'.join(map(str, path))}.weight" for n in range(self.model.shape.num_hidden_layers)
+            )
+            if isinstance(node, Linear) and not any(map(stays, names)):
+                node.quantize(format)
+
     def hidden_states(
         self, ids: Array, positions: Array | None = None, segments: Array | None = None, keys: Array | None = None
     ) -> Array:
         """What `output_matrix` multiplies. An adapted head's low-rank features come after the model's own."""
-        hidden = self.model(self.model.embed_tokens(ids), positions, segments, keys)[0]
+        return self._for_head(self.model(self.model.embed_tokens(ids), positions, segments, keys), keys)
+
+    def _for_head(self, hidden: Array, keys: Array | None) -> Array:
         return jnp.concatenate([hidden, self.lm_head.low_rank(hidden, keys)], -1) if self.lm_head.adaptation else hidden
 
     def output_matrix(self) -> Array:
@@ -267,9 +259,12 @@ class CausalLM(nnx.Module):
         self, ids: Array, positions: Array | None = None, segments: Array | None = None, keys: Array | None = None
     ) -> Array:
         """All the logits, in float32. Training takes `hidden_states` instead, and never holds these."""
-        hidden, cap = self.hidden_states(ids, positions, segments, keys), self.logit_soft_cap
-        matrix = self.output_matrix().astype(hidden.dtype)
-        logits = jnp.einsum("btd,vd->btv", hidden, matrix, preferred_element_type=jnp.float32)
+        return self.logits(self.model(self.model.embed_tokens(ids), positions, segments, keys), keys)
+
+    def logits(self, hidden: Array, keys: Array | None = None) -> Array:
+        """From the decoder's output."""
+        matrix, cap = self.output_matrix().astype(hidden.dtype), self.logit_soft_cap
+        logits = jnp.einsum("...d,vd->...v", self._for_head(hidden, keys), matrix, preferred_element_type=jnp.float32)
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
     def flops_per_token(self, length: int) -> float:

@@ -39,6 +39,15 @@ def summed_cross_entropy(model: Any, batch: dict[str, Array], z_loss: float, spa
     return jax.tree.map(jnp.sum, _on_shards(shard, model, batch))
 
 
+def logits_at(model: Any, batch: dict[str, Array], index: Array) -> Array:
+    """[rows, vocabulary], after the token at `index`."""
+    if not _has_head(model):
+        return _call(model, batch)[:, index].astype(jnp.float32)
+    hidden, cap = _call(model.hidden_states, batch)[:, index], getattr(model, "logit_soft_cap", None)
+    logits = jnp.matmul(hidden, model.output_matrix().astype(hidden.dtype).T, preferred_element_type=jnp.float32)
+    return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
 def _has_head(model: Any) -> bool:
     return hasattr(model, "hidden_states") and hasattr(model, "output_matrix")
 

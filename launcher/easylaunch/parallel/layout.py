@@ -19,6 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from easylaunch.errors import ConfigError
 from easylaunch.models.layers import Stacked
+from easylaunch.models.quantization import Codes
 from easylaunch.parallel.rules import Rule, partition, rule_for
 
 Weights = dict[str, Array]
@@ -66,6 +67,11 @@ class Layout:
         self._shapes = {_name(path): shape for path, shape in shapes.items()}
         self.parameters = [_name(path) for path, node in flat.items() if isinstance(node, nnx.Param)]
         """The names of the weights that can be trained."""
+        self.density = {
+            _name(path): node.per_byte if isinstance(node, Codes) else int(isinstance(node, nnx.Param))
+            for path, node in flat.items()
+        }
+        """How many of the model's parameters each stored number stands for."""
         if statistics := [_name(path) for path, node in flat.items() if isinstance(node, nnx.BatchStat)]:
             raise ConfigError(
                 f"The model's {statistics[0]} depends on how a batch is split. Use LayerNorm or GroupNorm."
@@ -73,7 +79,7 @@ class Layout:
 
     @property
     def size(self) -> int:
-        return sum(self.shapes[name].size for name in self.parameters)
+        return sum(shape.size * self.density[name] for name, shape in self.shapes.items())
 
     @property
     def replicated(self) -> NamedSharding:

@@ -45,7 +45,11 @@ def remedies(config: Config, work: Workload, hardware: Hardware, fixed: Fixed) -
 
     if work.decoder:
         flags, changed = list[str](), config
-        wanted = {("lora", "rank"): config.lora.rank or 16, ("model", "param_dtype"): "bfloat16"}
+        wanted = {
+            ("lora", "rank"): config.lora.rank or 16,
+            ("model", "param_dtype"): "bfloat16",
+            ("model", "quantization"): "nf4",
+        }
         for (section, key), value in wanted.items():
             if getattr(getattr(config, section), key) != value:
                 flags, changed = [*flags, f"--{section}.{key} {value}"], with_value(changed, (section, key), value)

@@ -39,6 +39,8 @@ class Weight(NamedTuple):
     layers: int
     """0 if it is not one of a stack."""
     itemsize: int
+    density: int
+    """Parameters for each stored number: 2 at four bits, and 0 for a scale."""
     is_trained: bool
     rule: Rule
     state_itemsize: float
@@ -55,7 +57,7 @@ class Shard(NamedTuple):
     weight: Weight
     own: float
     gathered: float
-    """While it computes."""
+    """The parameters that it has while it computes."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Workload:
 def _shard(weight: Weight, mesh: Mapping[str, int]) -> Shard:
     axes = [axis for entry in partition(weight.rule, weight.shape, mesh, "", []) for axis in entry or ()]
     kept = mesh["tensor"] if "tensor" in axes else 1
-    return Shard(weight, weight.size / math.prod(mesh[axis] for axis in axes), weight.size / kept)
+    return Shard(weight, weight.size / math.prod(mesh[axis] for axis in axes), weight.size * weight.density / kept)
 
 
 def surveyed(config: Config, chip: Chip) -> Workload:
@@ -142,6 +144,7 @@ def workload_of(context: Context, updater: Updater, objective: Any, row: dict[st
             shape.shape[layout.is_stacked(name) :],
             shape.shape[0] if layout.is_stacked(name) else 0,
             shape.dtype.itemsize,
+            layout.density[name],
             name in updater.trainable,
             layout.rules[name],
             state.get(name, 0) / max(shape.size, 1),

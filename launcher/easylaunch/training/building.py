@@ -10,6 +10,8 @@ from flax import nnx
 from easylaunch.context import Context
 from easylaunch.errors import ConfigError
 from easylaunch.models.lora import attach
+from easylaunch.models.quantization import FORMATS
+from easylaunch.models.transformer import CausalLM
 from easylaunch.optim.transforms import Schedule
 from easylaunch.optim.updater import Updater
 from easylaunch.parallel.layout import Layout
@@ -28,6 +30,8 @@ def create_layout(context: Context) -> Layout:
         model = context.config.model.create(context)
         if lora.rank and isinstance(model, nnx.Module):
             attach(model, lora, token_ids, context.rngs)
+        if format := getattr(context.config.model, "quantization", None) if isinstance(model, CausalLM) else None:
+            model.quantize(FORMATS[format], stays=lambda name: bool(lora.rank) and lora.trains(name))
         return model
 
     context.layout = Layout(build, context.mesh, context.config.mesh.rules)

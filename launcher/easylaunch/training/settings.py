@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from easylaunch.config.fields import Bounds, Execution, OneOf, Settings, Tunable
+from easylaunch.config.fields import Bounds, Execution, OneOf, Settings, Tunable, Verbatim
 from easylaunch.config.units import Count, Duration, Natural, NonNegative, PathText, Pattern, ShareBelowOne, Size
 
 if TYPE_CHECKING:
@@ -116,3 +116,22 @@ class EMA(Settings):
         from easylaunch.training.hooks.average import MovingAverage
 
         return MovingAverage(self.decay)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Samples(Settings):
+    """Logs what the model writes, every so many steps and at the end."""
+
+    prompts: tuple[Verbatim, ...] = ("",)
+    """Texts to continue. With chat or preference data, each is a user's turn."""
+    every: Count | None = None
+    """Steps between samples."""
+    max_tokens: Count = 64
+    """The longest sample."""
+    temperature: NonNegative = 0.0
+    """0 takes the likeliest token. Otherwise the draws are seeded, and the same at each step."""
+
+    def create(self, context: "Context") -> Any:
+        from easylaunch.training.hooks.sampling import Sampler
+
+        return Sampler(self, context)

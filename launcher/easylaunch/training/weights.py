@@ -7,9 +7,12 @@ import numpy as np
 
 from easylaunch.context import Context
 from easylaunch.errors import RunError
-from easylaunch.hub.checkpoint import base_tensors
-from easylaunch.hub.tensors import Tensor
+from easylaunch.hub.checkpoint import base_tensors, stored_tensors
+from easylaunch.hub.pretrained import Run
+from easylaunch.hub.quantizing import quantized, whole_name
+from easylaunch.hub.tensors import Tensor, Tensors
 from easylaunch.models.lora import ADDED
+from easylaunch.models.quantization import CODES, FORMATS, SCALES
 from easylaunch.parallel.layout import Weights
 from easylaunch.runs.checkpoints import Saved
 from easylaunch.training.advice import advise
@@ -31,20 +34,33 @@ def load_weights(context: Context, saved: Saved | None, names: Collection[str] |
     wanted = {name: shape for name, shape in layout.shapes.items() if names is None or name in names}
     stored = _fitting(context, saved) if saved else ()
     found = read_item(saved, "weights", {name: wanted[name] for name in stored if name in wanted}) if saved else {}
+    if saved and (unrounded := [name for name in wanted if name not in found and whole_name(name) in stored]):
+        tensors = stored_tensors(Run(saved, str(saved.folder)))
+        found |= _loaded(context, tensors, {name: wanted[name] for name in unrounded})
     from_base = [name for name in wanted if name not in found and not name.endswith(ADDED)]
     if from_base and (base := context.pretrained):
         tensors = base_tensors(base, context.config.model.new_tokens)
         if saved is None and context.training and names is None:
             advise(context, tensors)
-        with context.log.task("Loading weights", sum(wanted[name].size for name in from_base)) as advance:
-            for name in from_base:
-                found[name] = _placed(
-                    [tensors[one] for one in layout.members(name)], wanted[name], layout.is_stacked(name)
-                )
-                advance(wanted[name].size)
+        found |= _loaded(context, tensors, {name: wanted[name] for name in from_base})
     if new := [name for name in wanted if name not in found]:
         found |= layout.initialize(context.seed, new)
     return {name: found[name] for name in wanted}
+
+
+def _loaded(context: Context, tensors: Tensors, wanted: dict[str, jax.ShapeDtypeStruct]) -> Weights:
+    layout, found = context.layout, {}
+
+    def tensor(name: str) -> Tensor:
+        return (
+            tensors[name] if name in tensors else quantized(tensors, name, FORMATS[context.config.model.quantization])
+        )
+
+    with context.log.task("Loading weights", sum(shape.size for shape in wanted.values())) as advance:
+        for name, shape in wanted.items():
+            found[name] = _placed(list(map(tensor, layout.members(name))), shape, layout.is_stacked(name))
+            advance(shape.size)
+    return found
 
 
 def _fitting(context: Context, saved: Saved) -> Collection[str]:
@@ -57,6 +73,17 @@ def _fitting(context: Context, saved: Saved) -> Collection[str]:
         base = context.pretrained
         if base is None or base.digest != (saved.folder.record() or {})["base"]["digest"]:
             raise RunError(f"{saved} is an adapter on another model.pretrained. {advice}")
+    for name in [name for name in ours if name.endswith(CODES) and whole_name(name) in theirs]:  # It will be rounded.
+        *rows, columns = ours.pop(name)
+        del ours[whole_name(name) + SCALES]
+        ours[whole_name(name)] = [*rows, columns * context.layout.density[name]]
+    trained_as = (
+        saved.folder.saved_config()["model"].get("quantization")
+        if any(name.endswith(CODES) for name in theirs)
+        else None
+    )
+    if trained_as not in (None, getattr(context.config.model, "quantization", None)):
+        raise RunError(f"{saved} holds weights of model.quantization {trained_as}. {advice}")
     may_lack = {name for name in ours if name.endswith(ADDED) or facts.get("without_base")} - theirs.keys()
     if differing := [
         name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name) and name not in may_lack

@@ -1,0 +1,65 @@
+"""Attention for decoding, over keys and values that earlier calls have stored. Its cost follows the tokens held."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from easylaunch_kernels.padding import round_up
+from easylaunch_kernels.scores import MASKED, Scoring
+from easylaunch_kernels.target import target
+
+
+class Cache(NamedTuple):
+    """One layer's store, and where a call's tokens belong in it."""
+
+    k: Array
+    """[slots, places, heads, size]. A slot holds one sequence, as a ring: position p has the place p % places."""
+    v: Array
+    slots: Array
+    """[batch]"""
+    positions: Array
+    """[batch, length], and -1 for padding."""
+
+
+def _block() -> int:
+    return 64 if target().platform == "cpu" else 512
+
+
+def places_for(context: int, window: int | None, longest_call: int) -> int:
+    """A call must not overwrite a key that its first query still sees."""
+    places = min(context, window + longest_call - 1) if window else context
+    return round_up(places, min(places, _block()))
+
+
+def cached_attention(q: Array, k: Array, v: Array, cache: Cache, scoring: Scoring) -> tuple[Array, Cache]:
+    """Stores `k` and `v`, and attends. A slot needs no clearing, since only positions up to the last are read."""
+    (batch, length, _, size), (_, places, heads, _) = q.shape, cache.k.shape
+    block, last = min(places, _block()), cache.positions.max(1, keepdims=True)
+    written = cache.slots[:, None], jnp.where(cache.positions < 0, places, cache.positions % places)
+    keys, values = cache.k.at[written].set(k, mode="drop"), cache.v.at[written].set(v, mode="drop")
+    grouped = q.reshape(batch, length, heads, -1, size)
+
+    def add_block(number: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def read(store: Array, slot: Array) -> Array:
+            return lax.dynamic_slice(store, (slot, number * block, 0, 0), (1, block, heads, size))[0]
+
+        k, v = (jax.vmap(read, (None, 0))(store, cache.slots) for store in (keys, values))
+        held = last - (last - number * block - jnp.arange(block)) % places
+        distance = cache.positions[:, :, None] - held[:, None, :]
+        seen = scoring.reaches(distance, distance) & (held >= 0)[:, None, :]
+        logits = scoring.logits(jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=jnp.float32))
+        logits = jnp.where(seen[:, None, None], logits, MASKED)
+        v = jnp.where((held >= 0)[:, :, None, None], v, 0)  # The slot's last sequence may have left an infinity.
+        out, peak, total = carry
+        top = jnp.maximum(peak, logits.max(-1, keepdims=True))
+        weights, decay = jnp.exp(logits - top), jnp.exp(peak - top)
+        part = jnp.einsum("bhgqk,bkhd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
+        return out * decay + part, top, total * decay + weights.sum(-1, keepdims=True)
+
+    rows = (batch, heads, grouped.shape[3], length)
+    start = jnp.zeros((*rows, size)), jnp.full((*rows, 1), MASKED, jnp.float32), jnp.zeros((*rows, 1))
+    out, _, total = lax.fori_loop(0, jnp.clip(last.max(), 0, places - 1) // block + 1, add_block, start)
+    attended = (out / total).transpose(0, 3, 1, 2, 4).reshape(q.shape)
+    return attended.astype(q.dtype), cache._replace(k=keys, v=values)

@@ -1,0 +1,131 @@
+"""easylaunch generate"""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from easylaunch.cli.arguments import Layers, Positional
+from easylaunch.config.fields import Verbatim, fields_of, given
+from easylaunch.config.units import Count, PathText
+from easylaunch.errors import DataError, UsageError
+from easylaunch.generation.settings import Sampling, sampling_for
+
+if TYPE_CHECKING:
+    from easylaunch.generation.model import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(Sampling):
+    """Write with a model. With no prompt, it chats. The model's generation config goes ahead of the defaults shown."""
+
+    layers: Layers
+    model: Positional[str]
+    """RUN, RUN@STEP, RUN@best, a folder or a hub id."""
+    prompt: Verbatim | None = None
+    """The reply is streamed to standard output. A model with a chat template takes this as the user's turn."""
+    prompts: PathText | None = None
+    """A JSON Lines file whose rows have `prompt` or `messages`. Each is printed again, with its `completion`."""
+    system: Verbatim | None = None
+    """A system turn to put first."""
+    raw: bool = False
+    """Continue the text as it is, with no chat template."""
+    context: Count | None = None
+    """The most tokens in a prompt and its reply. By default the model's own, up to 4,096."""
+    batch_size: Count = 8
+    """How many of the file's prompts are written at once."""
+
+    def __call__(self) -> None:
+        from easylaunch.generation.opening import chats, find, open_writer
+        from easylaunch.reporting.log import Log
+
+        options = {key: getattr(self, key) for key in given(self) if key in fields_of(Sampling)}
+        sampling_for({}, options)
+        if self.prompt is not None and self.prompts:
+            raise UsageError("--prompt and --prompts are both given. Leave out one.")
+        if self.logprobs is not None and not self.prompts:
+            raise UsageError("--logprobs are printed as JSON, with the rows of a file. Add --prompts FILE.")
+        rows = _rows(self.prompts) if self.prompts else {}
+        source = find(self.model, self.context, self.layers.files, self.layers.flags)
+        from easylaunch.generation.model import Model
+        from easylaunch.training.compiling import persistent_cache
+
+        with Log(debug=source.resolved.config.debug) as log, persistent_cache():
+            writer = open_writer(source, log)
+            model, is_chat = Model(writer, self.batch_size), chats(source, writer) and not self.raw
+            if self.system is not None and not is_chat:
+                raise UsageError("--system needs a chat template. Set --data.chat_template, and leave out --raw.")
+            turns = [{"role": "system", "content": self.system}] * (self.system is not None) if is_chat else None
+            if self.prompts:
+                prompts = {where: _prompt_of(row, turns) for where, row in rows.items()}
+                for row, reply in zip(rows.values(), model.generate_many(prompts, **options), strict=True):
+                    fields = {key: value for key, value in dataclasses.asdict(reply).items() if value is not None}
+                    print(_json(row | {"completion": fields.pop("text"), **fields}), flush=True)
+            elif self.prompt is not None:
+                _stream(model, _prompt_of({"prompt": self.prompt}, turns), options)
+            else:
+                _converse(model, turns, options)
+
+
+def _rows(path: str) -> dict[str, dict[str, Any]]:
+    from easylaunch.config.units import shown_path
+    from easylaunch.data.readers import rows
+
+    found = {}
+    for where, row in rows(path, shown_path(path), "jsonl", ()):
+        found[where] = row = {"prompt": row} if isinstance(row, str) else row
+        if not isinstance(row, dict) or (row.get("prompt") is None) == (row.get("messages") is None):
+            raise DataError(f'{where}: a row needs either "prompt" or "messages". Mend or remove it.')
+    if not found:
+        raise DataError(f'{shown_path(path)} has no rows. Write one on each line, as in {{"prompt": "Hello"}}.')
+    return found
+
+
+def _json(row: dict[str, Any]) -> str:
+    """Half a character, in a field that is only passed on, stays escaped."""
+    return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
+def _prompt_of(row: dict[str, Any], turns: list[dict[str, Any]] | None) -> Any:
+    """`turns` open a conversation. With none, a text is continued."""
+    prompt = row["messages"] if row.get("prompt") is None else row["prompt"]
+    if isinstance(prompt, str) and turns is not None:
+        return [*turns, {"role": "user", "content": prompt}]
+    return [*turns, *prompt] if turns and isinstance(prompt, list) else prompt
+
+
+def _stream(model: "Model", prompt: Any, options: dict[str, Any]) -> str:
+    parts = []
+    for text in model.stream(prompt, **options):
+        print(text, end="", flush=True)
+        parts.append(text)
+    print(flush=True)
+    return "".join(parts)
+
+
+def _typed() -> Iterator[str]:
+    if is_terminal := sys.stdin.isatty():
+        print("/reset forgets the conversation. Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        print("> " * is_terminal, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def _converse(model: "Model", opening: list[dict[str, Any]] | None, options: dict[str, Any]) -> None:
+    turns = opening
+    for line in _typed():
+        if line.strip() == "/reset":
+            turns = opening
+            continue
+        try:
+            reply = _stream(model, prompt := _prompt_of({"prompt": line}, turns), options)
+            turns = None if turns is None else [*prompt, {"role": "assistant", "content": reply}]
+        except (UsageError, KeyboardInterrupt) as error:
+            if not sys.stdin.isatty():
+                raise
+            print(f"\nerror: {error} /reset starts again." if str(error) else "", file=sys.stderr)

@@ -1,0 +1,49 @@
+"""easylaunch serve"""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Annotated
+
+from easylaunch.cli.arguments import Layers, Positional
+from easylaunch.config.fields import Bounds, Verbatim
+from easylaunch.config.units import Count, Natural, Size, size_in_bytes
+from easylaunch.errors import UsageError
+
+
+@dataclass
+class Serve:
+    """Serve models over OpenAI's API. EASYLAUNCH_API_KEY sets a key. The address is printed when it is ready."""
+
+    layers: Layers
+    model: Positional[tuple[str, ...]]
+    """RUN, RUN@STEP, RUN@best, a folder or a hub id."""
+    name: tuple[Verbatim, ...] = ()
+    """What clients call a model, once for each. By default, MODEL as it is written."""
+    host: str = "127.0.0.1"
+    """The address to listen on. 0.0.0.0 lets other machines in."""
+    port: Annotated[int, Bounds(at_least=0, below=65536)] = 8000
+    """0 takes a free one."""
+    context: Count | None = None
+    """The most tokens in a prompt and its reply. By default the model's own, up to 4,096."""
+    batch_size: Count = 8
+    """Replies that each model writes at once."""
+    max_queue: Natural = 64
+    """Replies that may wait for their turn. A request past that gets status 429."""
+    max_body: Size = "2MiB"
+    """The largest request. A larger one gets status 413."""
+
+    def __call__(self) -> None:
+        from easylaunch.generation.opening import find
+
+        names = self.name or self.model
+        if len(names) != len(self.model):
+            raise UsageError(f"There are {len(self.model)} models, and {len(names)} of --name. Give one for each.")
+        if len(set(names)) < len(names):
+            raise UsageError("Two models have the same name. Give each its own --name.")
+        if not all(map(importlib.util.find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
+            raise UsageError("The server is an extra. Install it: pip install 'easylaunch[serve]'")
+        sources = [find(one, self.context, self.layers.files, self.layers.flags) for one in self.model]
+        from easylaunch.serving.server import Limits, serve
+
+        limits = Limits(self.batch_size, self.max_queue, size_in_bytes(self.max_body))
+        serve(dict(zip(names, sources, strict=True)), self.host, self.port, limits)

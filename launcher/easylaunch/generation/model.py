@@ -1,0 +1,114 @@
+"""What `easylaunch.load` gives."""
+
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from easylaunch.errors import Error, UsageError
+from easylaunch.generation import beams
+from easylaunch.generation.engine import Engine, Request
+from easylaunch.generation.prompts import Prompt
+from easylaunch.generation.sampling import Pick
+from easylaunch.generation.settings import sampling_for
+from easylaunch.generation.text import Piece, Reply, joined
+from easylaunch.generation.writer import Writer, explaining_memory
+
+
+class Model:
+    """A prompt is a text to continue, a list of messages to answer, or a list of ids. Use it from one thread.
+
+    The options are the flags of `easylaunch generate`: max_tokens, temperature, top_k, top_p, min_p,
+    repetition_penalty, presence_penalty, frequency_penalty, stop, seed, beams, length_penalty and logprobs.
+    """
+
+    def __init__(self, writer: Writer, batch_size: int) -> None:
+        self.tokenizer, self.context, self.batch_size = writer.tokenizer, writer.context, batch_size
+        self._writer = writer
+        self._unread: dict[Request, collections.deque[Piece | Error]] = {}
+
+    def generate(self, prompt: Prompt, **options: Any) -> Reply:
+        (reply,) = self.generate_many({"The prompt": prompt}, **options)
+        return reply
+
+    def generate_many(self, prompts: Iterable[Prompt] | Mapping[str, Prompt], **options: Any) -> Iterator[Reply]:
+        """The replies in order, `batch_size` at a time. The keys of a mapping name its prompts in errors."""
+        if isinstance(prompts, str):
+            raise UsageError("generate_many takes a list of prompts. Use generate for one.")
+        if not isinstance(prompts, Mapping):
+            prompts = {f"Prompt {number}": one for number, one in enumerate(prompts, 1)}
+        return _replies(self._pieces(self._requests(prompts, options)))
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """The reply's text, as it comes."""
+        requests = self._requests({"The prompt": prompt}, options)
+        return (piece.text for _, piece in self._pieces(requests) if piece.text)
+
+    def _requests(self, prompts: Mapping[str, Prompt], options: dict[str, Any]) -> list[Request]:
+        writer, sampling = self._writer, sampling_for(self._writer.generation, options)
+        return [writer.request(writer.encode(prompt, where), sampling, where) for where, prompt in prompts.items()]
+
+    def _pieces(self, requests: list[Request]) -> Iterator[tuple[Request, Piece]]:
+        """All of the first request's, then the second's, and so on."""
+        if requests and requests[0].sampling.beams > 1:
+            yield from ((request, piece) for request in requests for piece in self._search(request))
+            return
+        engine = self._engine(self.batch_size if requests[1:] else 1)
+        engine.waiting += requests
+        self._unread |= {request: collections.deque() for request in requests}
+        try:
+            for request in requests:
+                piece: Piece | Error | None = None
+                while not (isinstance(piece, Piece) and piece.finish_reason):
+                    while not self._unread[request]:
+                        self._step(engine)
+                    if isinstance(piece := self._unread[request].popleft(), Error):
+                        raise piece
+                    yield request, piece
+        finally:
+            engine.remove(requests)
+            for request in requests:
+                del self._unread[request]
+
+    def _engine(self, slots: int, alone: bool = False) -> Engine:
+        """Streams that are still open are written to their ends, if their cache must go."""
+        engine = self._writer.engine(1) if self._unread else None
+        while engine and (alone or engine.slots < slots) and (engine.running or engine.waiting):
+            self._step(engine)
+        return self._writer.engine(slots)
+
+    def _step(self, engine: Engine) -> None:
+        with self._guarded():
+            for request, piece in engine.step():
+                self._unread[request].append(piece)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with explaining_memory():
+                yield
+        except BaseException:
+            self._writer.start_afresh()
+            for unread in self._unread.values():
+                unread.append(Error("This reply was lost when another call failed or was interrupted. Ask again."))
+            raise
+
+    def _search(self, request: Request) -> list[Piece]:
+        def is_stopped(ids: list[int]) -> bool:
+            return any(stop in self._writer.spelling.text(ids) for stop in request.transcript.stops)
+
+        runner, pieces = self._engine(request.sampling.beams, alone=True).runner, list[Piece]()
+        with self._guarded():
+            best = beams.search(runner, request, self.tokenizer.size, is_stopped)
+        while not pieces or not pieces[-1].finish_reason:
+            pieces.append(request.take(Pick(best[len(pieces)], 0.0, [])))
+        return pieces
+
+
+def _replies(pieces: Iterable[tuple[Request, Piece]]) -> Iterator[Reply]:
+    own: list[Piece] = []
+    for request, piece in pieces:
+        own.append(piece)
+        if piece.finish_reason:
+            yield joined(own, request.prompt_tokens, request.sampling.logprobs is not None)
+            own = []

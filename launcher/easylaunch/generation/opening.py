@@ -1,0 +1,159 @@
+"""Opens MODEL for writing: a run, a folder or a hub id."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from easylaunch.config import files
+from easylaunch.config.code import importable
+from easylaunch.config.layers import from_flags, from_object
+from easylaunch.config.merge import Resolved
+from easylaunch.config.values import Words
+from easylaunch.context import Context
+from easylaunch.errors import ConfigError, UsageError
+from easylaunch.generation.settings import ignored_keys
+from easylaunch.implied import last_given
+from easylaunch.loading import resolve, resolve_run
+from easylaunch.models.settings import Transformer
+from easylaunch.parallel.settings import AXES
+from easylaunch.reporting.log import Log
+from easylaunch.runs.checkpoints import Saved, find_checkpoint, run_folder_of
+from easylaunch.schema import Config
+
+if TYPE_CHECKING:
+    from easylaunch.generation.model import Model
+    from easylaunch.generation.writer import Writer
+
+LONGEST_DEFAULT_CONTEXT = 4096
+_TAKEN = ("model.", "mesh.", "data.tokenizer.", "data.chat_template.", "debug.")
+
+
+class Source(NamedTuple):
+    """A model whose settings have been checked. Finding it imports no JAX."""
+
+    resolved: Resolved[Config]
+    saved: Saved | None
+    context: int
+    template: str | None
+    """A chat template to use in place of the model's."""
+
+
+def load(name: str | os.PathLike[str], *, context: int | None = None, batch_size: int = 8, **sections: Any) -> "Model":
+    """`name` is RUN, RUN@STEP, RUN@best, a folder or a hub id. `sections` are as in `model={"quantization": "nf4"}`.
+
+    `context` is the most tokens in a prompt and its reply. `batch_size` is how many are written at once.
+    """
+    from easylaunch.generation.model import Model
+
+    if type(batch_size) is not int or batch_size < 1:
+        raise UsageError(f"batch_size {batch_size!r} must be a whole number, at least 1.")
+    with Log() as log:
+        return Model(open_writer(find(os.fspath(name), context, overrides=sections), log), batch_size)
+
+
+def find(
+    name: str,
+    context: int | None,
+    names: Sequence[str] = (),
+    flags: Sequence[tuple[str, Words]] = (),
+    overrides: dict[str, Any] | None = None,
+) -> Source:
+    layers = [layer for one in names for layer in files.read(files.find(one))]
+    layers += [from_object(overrides or {}), from_flags(list(flags))]
+    keys = [".".join(key).replace("-", "_") for layer in layers for key, _ in layer.leaves() if key]
+    if idle := [key for key in keys if not f"{key}.".startswith(_TAKEN) or key == "model.pretrained"]:
+        taken = "model.*, mesh.*, data.tokenizer and data.chat_template"
+        raise ConfigError(f"{idle[0]} has no effect on generation, which takes {taken}. Remove it.")
+    # With few tokens at a time, it pays to split each product, and not the batch.
+    mesh = dict.fromkeys(AXES, 1) | ({"fsdp": None} if {f"mesh.{x}" for x in AXES} & {*keys} else {"tensor": -1})
+    saved = find_checkpoint(name) if run_folder_of(name) else None
+    if saved:
+        kernel = {"attention": "auto"} if saved.folder.saved_config()["model"]["type"] == "transformer" else {}
+        resolved = resolve_run(saved.folder, names, flags, overrides, beneath={"mesh": mesh, "model": kernel})
+    else:
+        beneath = {"mesh": mesh, "model": {"pretrained": name}, "data": {"type": "chat", "seq_len": 2}}
+        try:
+            resolved = resolve(names, flags, overrides, beneath=beneath)
+        except ConfigError as error:
+            raise ConfigError(*(one.replace("model.pretrained: ", "") for one in error.problems)) from None
+    template = getattr(resolved.config.data, "chat_template", None) if "data.chat_template" in keys else None
+    if saved and last_given(layers, "data", "tokenizer") is not None:
+        raise ConfigError(f"data.tokenizer cannot change: {saved.folder} has its own. Remove it.")
+    return Source(resolved, saved, context_of(resolved.config, context, trained=saved is not None), template)
+
+
+def context_of(config: Config, wanted: int | None, trained: bool) -> int:
+    own = getattr(config.model, "max_position_embeddings", None)
+    if wanted is None:
+        lengths = [own, getattr(config.data, "seq_len", None) if trained else None]
+        return min(max(filter(None, lengths), default=LONGEST_DEFAULT_CONTEXT), LONGEST_DEFAULT_CONTEXT)
+    if type(wanted) is not int or wanted < 2:
+        raise UsageError(f"--context {wanted!r} must be a whole number, at least 2.")
+    if getattr(config.model, "learned_positions", False) and own and wanted > own:
+        raise UsageError(f"--context {wanted} is past the model's {own} learned positions. Lower it.")
+    return wanted
+
+
+def chats(source: Source, writer: "Writer") -> bool:
+    """Whether a user's text is better taken as a message than as the start of a document."""
+    record = source.saved.folder.record() or {} if source.saved else None
+    is_tuned = record is None or "end_of_turn" in record or "base" in record
+    return bool(source.template or (is_tuned and writer.tokenizer.chat_template))
+
+
+def open_writer(source: Source, log: Log) -> "Writer":
+    from easylaunch.data.templates import named_template
+    from easylaunch.generation.writer import Writer, explaining_memory
+    from easylaunch.hub.pretrained import Run
+    from easylaunch.training import building
+    from easylaunch.training.clock import Clock
+
+    saved, config = source.saved, source.resolved.config
+    record = saved.folder.record() or {} if saved else {}
+    with importable(source.resolved), explaining_memory():
+        context = Context(config, log, training=False, pin=record.get("base"))
+        if saved:
+            context.saved_tokenizer = saved.folder.tokenizer_for(config.data, always=True)
+        for notice in [*source.resolved.notices, *filter(None, [saved.caveat if saved else None])]:
+            log.warning(notice)
+        _keep_in_compute_type(context, source)
+        if source.template:
+            context.tokenizer.chat_template = named_template(source.template, context.tokenizer)
+        if (size := context.tokenizer.size) > context.vocab_size:
+            raise ConfigError(f"The tokenizer has {size} ids, and the model only {context.vocab_size}. Give its own.")
+        base = Run(saved, str(saved.folder)) if saved else context.pretrained
+        generation = base.generation() if base else {}
+        if ignored := ignored_keys(generation):
+            log.warning(f"The generation config's {', '.join(ignored)} is not implemented, and has no effect.")
+        layout, compiler = building.create_layout(context), building.create_compiler(context, Clock())
+        writer = Writer(compiler, layout, context.tokenizer, generation, source.context)
+        writer.hold(_weights(context, saved, by_layer=writer.has_cache))
+    return writer
+
+
+def _keep_in_compute_type(context: Context, source: Source) -> None:
+    """Training keeps float32 weights for its small updates. Decoding would read twice the bytes for nothing."""
+    from easylaunch.config.tree import with_value
+
+    model, history = context.config.model, source.resolved.history.get(("model", "param_dtype"), [])
+    if isinstance(model, Transformer) and len(history) <= (source.saved is not None):
+        on_cpu = context.mesh.devices.flat[0].platform == "cpu"
+        dtype = ("float32" if on_cpu else "bfloat16") if model.dtype == "auto" else model.dtype
+        if dtype != "float32":
+            context.config = with_value(context.config, ("model", "param_dtype"), dtype)
+
+
+def _weights(context: Context, saved: Saved | None, by_layer: bool) -> dict[str, Any]:
+    import jax
+    from jax.sharding import NamedSharding, PartitionSpec
+
+    from easylaunch.training.restoring import restore_hooks
+    from easylaunch.training.state import State
+    from easylaunch.training.weights import load_weights
+
+    layout, hooks = context.layout, restore_hooks(saved, context.layout, context.config.hooks) if saved else {}
+    weights = State(load_weights(context, saved), {}, None, hooks=hooks).eval_weights
+    for name in filter(layout.is_stacked, list(weights)) if by_layer else ():
+        sharding = NamedSharding(layout.mesh, PartitionSpec(*layout.shapes[name].sharding.spec[1:]))
+        weights[name] = jax.block_until_ready(jax.jit(list, out_shardings=sharding)(weights[name]))
+    return weights

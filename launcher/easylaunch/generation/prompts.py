@@ -1,0 +1,64 @@
+"""From a text, a conversation or ids to the prompt's tokens, encoded as in training."""
+
+import numbers
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from easylaunch.data.chat import ChatEncoder
+from easylaunch.data.messages import are_messages, messages, shown
+from easylaunch.data.tokenizer import Tokenizer
+from easylaunch.errors import DataError, UsageError
+
+Prompt = str | Sequence[dict[str, Any]] | Sequence[int]
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    ending: int | str | None = None
+    """The token or the text that ends the assistant's turn, for a conversation."""
+    is_chat: bool = False
+
+
+class Prompts:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def chat(self) -> ChatEncoder:
+        if not self._tokenizer.chat_template:
+            raise UsageError("The model has no chat template. Give it plain text, or set --data.chat_template.")
+        return ChatEncoder(self._tokenizer, self._tokenizer.chat_template)
+
+    def __call__(self, prompt: Any, where: str) -> Encoded:
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if isinstance(prompt, str):
+            return Encoded(self._text(prompt, where))
+        if not isinstance(prompt, list | tuple) or not prompt:
+            raise UsageError(f"{where}: {shown(prompt)} is no prompt. Give a text, or a list of messages or of ids.")
+        if are_messages(list(prompt)):
+            return self._conversation(list(prompt), where)
+        size = self._tokenizer.size
+        if odd := [one for one in prompt if not isinstance(one, numbers.Integral) or not 0 <= int(one) < size]:
+            raise UsageError(f"{where}: {shown(odd[0])} is no message, and no token id below {size}. Mend it.")
+        return Encoded(list(map(int, prompt)))
+
+    def _text(self, text: str, where: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{where}: {text[error.start]!a} is not a whole character. Give UTF-8 text.") from None
+        tokenizer = self._tokenizer
+        ids = [tokenizer.bos_id] * (tokenizer.bos_id is not None) + tokenizer.encode([text])[0].tolist()
+        if not ids and tokenizer.eos_id is None:
+            raise UsageError(f"{where} is empty, and the tokenizer has no token that starts a text. Give a prompt.")
+        return ids or [tokenizer.eos_id]  # In training, that came before each document.
+
+    def _conversation(self, turns: list[Any], where: str) -> Encoded:
+        try:
+            ids = self.chat.prompt(messages(turns), where)
+        except ValueError as error:
+            raise UsageError(f"{where}: {error}.") from None
+        except DataError as error:
+            raise UsageError(str(error).partition(" Mend ")[0]) from None
+        return Encoded(ids or self._text("", where), self.chat.end_of_turn, is_chat=True)

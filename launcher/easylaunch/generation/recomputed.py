@@ -1,0 +1,41 @@
+"""Runs a model that has no cache, by giving it the whole sequence again for each token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from easylaunch.generation.runner import Feed, Weights, bucket
+from easylaunch.objectives.head import logits_at
+from easylaunch.parallel.layout import Layout
+from easylaunch.training.compiling import Compiler, Program
+
+
+class Recomputed:
+    def __init__(self, compiler: Compiler, layout: Layout, slots: int, context: int) -> None:
+        def next_logits(batch: dict[str, Array], weights: Weights) -> Array:
+            ids = batch["inputs"]
+            row = {"inputs": ids, "positions": jnp.arange(ids.shape[1])[None], "segments": jnp.ones_like(ids)}
+            return logits_at(layout.model(weights), row, batch["last"])
+
+        self._slots, self.chunk = slots, context
+        self._program = Program(compiler, next_logits, out_shardings=layout.replicated)
+
+    def hold(self, weights: Weights | None) -> None:
+        self._weights = weights
+
+    def held(self, fed: int, length: int) -> int:
+        return fed
+
+    def __call__(self, feeds: Sequence[Feed]) -> Any:
+        found = []
+        for _, ids, _, end in feeds:
+            inputs = np.zeros((1, bucket(end, self.chunk, least=32)), np.int32)
+            inputs[0, :end] = ids[:end]
+            found.append(np.asarray(self._program({"inputs": inputs, "last": np.int32(end - 1)}, self._weights)))
+        return np.pad(np.concatenate(found), [(0, bucket(len(feeds), self._slots) - len(feeds)), (0, 0)])
+
+    def copy(self, source: int, target: int) -> None:
+        """A slot holds nothing."""

@@ -1,0 +1,118 @@
+"""Picks each row's next token on the device. Settings are arrays, so no mixture of them compiles anything."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from easylaunch.generation.settings import MOST_LOGPROBS, Sampling
+from easylaunch.training.compiling import Compiler, Program
+
+_NUMBERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_COLDEST = 1e-5
+
+
+class Pick(NamedTuple):
+    token: int
+    logprob: float
+    """The model's own, before penalties, temperature and filters."""
+    likeliest: list[tuple[int, float]]
+
+
+def penalized(logits: Any, seen: Any, repetition: Any, presence: Any, frequency: Any) -> Any:
+    """`seen` is twice each token's count in the reply, plus one if it is in the prompt. For NumPy and JAX alike."""
+    xp, counts = logits.__array_namespace__(), seen >> 1
+    logits = xp.where(seen > 0, xp.where(logits > 0, logits / repetition, logits * repetition), logits)
+    return logits - presence * (counts > 0) - frequency * counts
+
+
+def seen_in(prompt: Sequence[int], size: int) -> np.ndarray:
+    return (np.bincount(prompt, minlength=size)[:size] > 0).astype(np.int32)
+
+
+def _largest_until(odds: Array, weights: Array, enough: Array) -> Array:
+    """Zeroes all but the largest `odds` whose `weights` add up to `enough`.
+
+    Floats from 0 to 1 are in the order of their 30 bits, so the cut is found bit by bit. That beats a sort.
+    """
+    bits = lax.bitcast_convert_type(odds, jnp.int32)
+
+    def refine(index: Array, cut: Array) -> Array:
+        trial = cut | (1 << (29 - index))
+        return jnp.where(jnp.where(bits >= trial, weights, 0).sum(-1, keepdims=True) >= enough, trial, cut)
+
+    cut = lax.fori_loop(0, 30, refine, jnp.zeros_like(bits[:, :1]))
+    return jnp.where(bits >= jnp.minimum(cut, bits.max(-1, keepdims=True)), odds, 0)
+
+
+def filtered(logits: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array) -> Array:
+    """Each token's probability over the likeliest one's. The filters apply in turn, as in transformers."""
+    odds = jnp.exp((logits - logits.max(-1, keepdims=True)) / jnp.maximum(temperature, _COLDEST))
+
+    def by_count(odds: Array) -> Array:
+        return jnp.where(top_k > 0, _largest_until(odds, jnp.ones_like(odds), top_k), odds)
+
+    def by_mass(odds: Array) -> Array:
+        return jnp.where(top_p < 1, _largest_until(odds, odds, top_p * odds.sum(-1, keepdims=True)), odds)
+
+    odds = lax.cond((top_k > 0).any(), by_count, lambda odds: odds, odds)
+    odds = lax.cond((top_p < 1).any(), by_mass, lambda odds: odds, odds)
+    return jnp.where(odds >= min_p, odds, 0)
+
+
+def _pick(batch: dict[str, Array], seen: Array) -> tuple[Any, Array]:
+    raw, slots = batch["logits"][:, : seen.shape[1]], batch["slots"]
+    temperature, top_k, top_p, min_p, *penalties = batch["numbers"].T[..., None]
+    logits, most = penalized(raw, seen[slots], *penalties), min(MOST_LOGPROBS, raw.shape[1])
+    draws = temperature[:, 0] >= _COLDEST
+
+    def drawn() -> Array:
+        odds, keys = filtered(logits, temperature, top_k, top_p, min_p), batch["keys"]
+        found = jax.vmap(jax.random.categorical)(jax.random.wrap_key_data(keys, impl="threefry2x32"), jnp.log(odds))
+        return jnp.where(draws, found, logits.argmax(-1))
+
+    tokens, logprobs = lax.cond(draws.any(), drawn, lambda: logits.argmax(-1)), jax.nn.log_softmax(raw)
+    nothing = jnp.zeros((len(raw), most), jnp.float32), jnp.zeros((len(raw), most), jnp.int32)
+    likeliest = lax.cond(batch["reports"], lambda: tuple(lax.top_k(logprobs, most)), lambda: nothing)
+    own = jnp.take_along_axis(logprobs, tokens[:, None], 1)[:, 0]
+    return (tokens, own, *likeliest), seen.at[slots, tokens].add(2, mode="drop")
+
+
+class Sampler:
+    """Only the first `size` ids are ever picked, however many logits there are."""
+
+    def __init__(self, compiler: Compiler, slots: int, size: int) -> None:
+        everywhere = NamedSharding(compiler.mesh, PartitionSpec())
+        program = partial(Program, compiler, donate_argnums=1, out_shardings=everywhere)
+        self._pick, self._begin = program(_pick), program(lambda row, seen: seen.at[row["slot"]].set(row["seen"]))
+        self._slots, self._size = slots, size
+        self._empty = partial(jnp.zeros, (slots, size), jnp.int32, device=everywhere)
+        self.reset()
+
+    def reset(self) -> None:
+        self._seen: Array | None = None
+
+    def begin(self, slot: int, prompt: Sequence[int]) -> None:
+        row = {"slot": np.int32(slot), "seen": seen_in(prompt, self._size)}
+        self._seen = self._begin(row, self._empty() if self._seen is None else self._seen)
+
+    def __call__(self, logits: Array, rows: Sequence[tuple[int, Sampling, np.random.Generator]]) -> list[Pick]:
+        """`rows` has a slot, its settings and its source of chance. Further rows of `logits` are padding."""
+        slots, keys = np.full(len(logits), self._slots, np.int32), np.zeros((len(logits), 2), np.uint32)
+        numbers = np.tile(np.array([getattr(Sampling, name) for name in _NUMBERS], np.float32), (len(logits), 1))
+        for row, (slot, sampling, chance) in enumerate(rows):
+            slots[row], keys[row] = slot, chance.integers(2**32, size=2)
+            numbers[row] = [min(getattr(sampling, name), 1e30) for name in _NUMBERS]
+        reports = np.bool_(any(sampling.logprobs for _, sampling, _ in rows))
+        batch = {"logits": logits, "slots": slots, "keys": keys, "numbers": numbers, "reports": reports}
+        found, self._seen = self._pick(batch, self._seen)
+        tokens, own, values, ids = (np.asarray(part).tolist() for part in found)
+        return [
+            Pick(tokens[row], own[row], list(zip(ids[row], values[row], strict=True))[: sampling.logprobs or 0])
+            for row, (_, sampling, _) in enumerate(rows)
+        ]

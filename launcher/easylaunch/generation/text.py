@@ -1,0 +1,99 @@
+"""From tokens to text as they come: whole characters only, and nothing of a stop string."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Literal, NamedTuple
+
+from easylaunch.data.tokenizer import Tokenizer, byte_letters
+
+Finish = Literal["stop", "length"]
+
+
+class Piece(NamedTuple):
+    """One token of a reply."""
+
+    token: int
+    text: str
+    """What can be shown now, which may lag behind the tokens."""
+    logprob: float
+    likeliest: list[tuple[int, float]]
+    finish_reason: Finish | None
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    ids: list[int]
+    """All that were generated, so also those of a stop token or string."""
+    finish_reason: Finish
+    prompt_tokens: int
+    logprobs: list[float] | None = None
+    """Of each id, if they were asked for."""
+    top_logprobs: list[list[tuple[int, float]]] | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def joined(pieces: Sequence[Piece], prompt_tokens: int, with_logprobs: bool) -> Reply:
+    assert pieces[-1].finish_reason
+    text, ids = "".join(piece.text for piece in pieces), [piece.token for piece in pieces]
+    reported = ([piece.logprob for piece in pieces], [piece.likeliest for piece in pieces]) if with_logprobs else ()
+    return Reply(text, ids, pieces[-1].finish_reason, prompt_tokens, *reported)
+
+
+class Spelling:
+    """How a tokenizer's ids are written."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._named = tokenizer, tokenizer.for_transformers
+        self._special = {number for number, token in self._named.added_tokens_decoder.items() if token.special}
+        self.bytes_of = cache(self._bytes_of)
+
+    def text(self, ids: Iterable[int]) -> str:
+        """Special tokens are left out."""
+        return self._tokenizer.decode([one for one in ids if one not in self._special])
+
+    @cached_property
+    def _letters(self) -> dict[str, int]:
+        return {letter: byte for byte, letter in enumerate(byte_letters())}
+
+    def _bytes_of(self, token: int) -> bytes:
+        before = self._tokenizer.encode(["a"])[0].tolist()  # Alone, a token may lose its leading space.
+        text = self._tokenizer.decode([*before, token]).removeprefix(self._tokenizer.decode(before))
+        name = self._named.convert_ids_to_tokens(token) or ""
+        if "\ufffd" in text and (byte := re.fullmatch("<0x(..)>", name)):
+            return bytes.fromhex(byte[1])
+        if "\ufffd" in text and all(letter in self._letters for letter in name):
+            return bytes(self._letters[letter] for letter in name)
+        return text.encode()
+
+
+class Transcript:
+    """The text of one reply. `before` are the prompt's last tokens, on which the spelling of the first may depend."""
+
+    def __init__(self, spelling: Spelling, before: Sequence[int], stops: Sequence[str]) -> None:
+        self._spelling, self.stops = spelling, stops
+        self._recent, self._read = list(before), len(before)
+        self._withheld, self.stopped = "", False
+
+    def add(self, token: int | None, is_last: bool) -> str:
+        """The text that is now certain."""
+        self._recent += [] if token is None else [token]
+        known, whole = self._spelling.text(self._recent[: self._read]), self._spelling.text(self._recent)
+        if len(whole) > len(known) and (is_last or not whole.endswith("\ufffd")):
+            self._withheld += whole[len(known) :]
+            self._recent = self._recent[self._read :]
+            self._read = len(self._recent)
+        text = self._withheld
+        # A token may complete a stop string and also begin a character.
+        ahead = text + whole[len(known) :].rstrip("\ufffd") * (self._read < len(self._recent))
+        if found := [at for stop in self.stops if (at := ahead.find(stop)) >= 0]:
+            self.stopped = True
+            return ahead[: min(found)]
+        opens = (at for at in range(len(text)) if any(stop.startswith(ahead[at:]) for stop in self.stops))
+        cut = len(text) if is_last else next(opens, len(text))
+        self._withheld = text[cut:]
+        return text[:cut]

@@ -1,0 +1,90 @@
+"""One model's means of writing, which Python, the command, the server and the hook share."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from easylaunch.data.tokenizer import Tokenizer
+from easylaunch.errors import Error, UsageError
+from easylaunch.generation.cached import Cached
+from easylaunch.generation.engine import Engine, Request
+from easylaunch.generation.prompts import Encoded, Prompts
+from easylaunch.generation.recomputed import Recomputed
+from easylaunch.generation.runner import Feed, Runner, Weights, bucket
+from easylaunch.generation.sampling import Sampler
+from easylaunch.generation.settings import Sampling
+from easylaunch.generation.text import Spelling, Transcript
+from easylaunch.hub.pretrained import stop_ids
+from easylaunch.models.transformer import CausalLM
+from easylaunch.parallel.layout import Layout
+from easylaunch.training.compiling import Compiler
+
+
+@contextlib.contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        advice = "Lower --context or --batch-size, which size the cache, or set --model.quantization."
+        raise Error(f"Out of memory: {str(error).splitlines()[0][:300]}\n{advice}") from error
+
+
+class Writer:
+    """`generation` is the model's generation config. `context` is the most tokens in a prompt and its reply."""
+
+    def __init__(
+        self, compiler: Compiler, layout: Layout, tokenizer: Tokenizer, generation: Mapping[str, Any], context: int
+    ) -> None:
+        self.tokenizer, self.generation, self.context = tokenizer, dict(generation), context
+        self.encode, self.spelling = Prompts(tokenizer), Spelling(tokenizer)
+        self._compiler, self._layout = compiler, layout
+        self._engine: Engine | None = None
+        self._weights: Weights | None = None
+
+    @property
+    def has_cache(self) -> bool:
+        shapes: Weights = self._layout.shapes
+        return type(self._layout.model(shapes)) is CausalLM
+
+    def hold(self, weights: Weights | None) -> None:
+        """Takes other weights, and empties the cache. None frees the memory of both."""
+        self._weights = weights
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Drops all requests, and the cache: a program that has failed may not have given that back."""
+        if self._engine:
+            self._engine.reset(self._weights)
+
+    def request(self, prompt: Encoded, sampling: Sampling, where: str, choice: int = 0) -> Request:
+        if len(prompt.ids) >= self.context:
+            fault = f"{where} has {len(prompt.ids):,} tokens, which leaves no room in a context of {self.context:,}"
+            raise UsageError(f"{fault}. Shorten it, or raise --context.")
+        stops = [*sampling.stop, prompt.ending] if isinstance(prompt.ending, str) else sampling.stop
+        ids = [*stop_ids(self.generation, self.tokenizer.eos_id), prompt.ending]
+        transcript = Transcript(self.spelling, [] if prompt.is_chat else prompt.ids[-6:], stops)
+        return Request(prompt.ids, sampling, transcript, {x for x in ids if isinstance(x, int)}, self.context, choice)
+
+    def engine(self, slots: int) -> Engine:
+        """With at least so many slots. A larger one takes the place of the last, with none of its requests."""
+        if self._engine is None or self._engine.slots < slots:
+            if self._engine:
+                self._engine.reset(None)
+            runner: Runner = (Cached if self.has_cache else Recomputed)(
+                self._compiler, self._layout, slots, self.context
+            )
+            self._engine = Engine(runner, Sampler(self._compiler, slots, self.tokenizer.size), slots)
+            self.start_afresh()
+        return self._engine
+
+    def warm_up(self, slots: int) -> None:
+        """Compiles all that any mixture of requests can need."""
+        engine = self.engine(slots)
+        with explaining_memory():
+            for length in {bucket(count + 1, engine.runner.chunk) for count in range(engine.runner.chunk)}:
+                engine.runner([Feed(0, [0] * length, 0, length)])
+            for rows in {bucket(count + 1, slots) for count in range(slots)}:
+                engine.waiting += [self.request(Encoded([0]), Sampling(max_tokens=1), "") for _ in range(rows)]
+                engine.step()

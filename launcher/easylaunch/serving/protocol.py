@@ -1,0 +1,139 @@
+"""OpenAI's requests and errors."""
+
+import json
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from easylaunch.config.fields import fields_of
+from easylaunch.generation.settings import MOST_LOGPROBS, Sampling
+
+MOST_STOPS, LONGEST_STOP = 16, 256
+_TYPES = {429: "rate_limit_error", 500: "server_error"}
+
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Logprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
+Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, kind = status, _TYPES.get(status, "invalid_request_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class StreamOptions(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+    include_usage: bool | None = None
+
+
+class Asked(BaseModel):
+    """What both routes take. A null is an option left out."""
+
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+    harmless: ClassVar[dict[str, tuple[Any, ...]]] = {"logit_bias": ({},)}
+    """Options that we lack, and the values with which they ask for nothing."""
+
+    model: str
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    n: Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Share | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    user: str | None = None
+    # Beyond OpenAI's.
+    top_k: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
+
+    @property
+    def longest(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def options(self) -> dict[str, Any]:
+        """As `Sampling` names them."""
+        shared = {key: getattr(self, key) for key in fields_of(Sampling).keys() & type(self).model_fields}
+        return shared | {"max_tokens": self.longest, "beams": 1}
+
+    def check(self) -> None:
+        for key, value in (self.model_extra or {}).items():
+            if value is not None and value not in self.harmless.get(key, ()):
+                fault = f"{key[:80]} is not supported by this server. Leave it out."
+                raise Refusal(400, fault, key[:80], "unsupported_parameter")
+        if self.max_tokens not in (None, self.longest):
+            raise Refusal(400, "max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
+        if self.stream_options and not self.stream:
+            raise Refusal(400, "stream_options is for a stream. Set stream to true.", "stream_options")
+
+
+class Completion(Asked):
+    harmless: ClassVar = Asked.harmless | {"best_of": (1,), "echo": (False,), "suffix": ("",)}
+
+    prompt: str | Annotated[list[Any], Field(min_length=1)]
+    logprobs: Logprobs | None = None
+
+    def prompts(self) -> list[Any]:
+        prompts = [self.prompt] if isinstance(self.prompt, str) or type(self.prompt[0]) is int else self.prompt
+        if not all(isinstance(x, str) or (isinstance(x, list) and {*map(type, x)} == {int}) for x in prompts):
+            raise Refusal(400, "prompt must be a text, a list of token ids, or a list of either.", "prompt")
+        return prompts
+
+
+class Chat(Asked):
+    harmless: ClassVar = Asked.harmless | {
+        "functions": ([],),
+        "modalities": (["text"],),
+        "parallel_tool_calls": (True, False),
+        "response_format": ({"type": "text"},),
+        "service_tier": ("auto", "default"),
+        "store": (False,),
+        "tool_choice": ("none", "auto"),
+        "tools": ([],),
+    }
+
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    logprobs: bool | None = None
+    top_logprobs: Logprobs | None = None
+
+    def prompts(self) -> list[Any]:
+        return [self.messages]
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"logprobs": self.top_logprobs or 0 if self.logprobs else None}
+
+    def check(self) -> None:
+        super().check()
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal(400, "top_logprobs needs logprobs. Set that to true.", "top_logprobs")
+        if not all(isinstance(message.get("role"), str) for message in self.messages):
+            raise Refusal(400, "Each of the messages needs a role.", "messages")
+
+
+Kind = TypeVar("Kind", bound=Asked)
+
+
+def parse(kind: type[Kind], body: bytes) -> Kind:
+    try:
+        asked = kind.model_validate_json(body)
+    except ValidationError as error:
+        faults = error.errors(include_url=False)
+        # Of a union's faults, the one that is not about the type says most.
+        fault = next((one for one in faults if not one["type"].endswith("_type")), faults[0])
+        param = str(fault["loc"][0]) if fault["loc"] else None
+        raise Refusal(400, f"{param or 'The body'}: {fault['msg']}.", param) from None
+    asked.check()
+    return asked
+
+
+def event(content: Any) -> str:
+    """One of a stream's. It is ASCII, since some clients also break lines at Unicode's separators."""
+    return f"data: {content if isinstance(content, str) else json.dumps(content, separators=(',', ':'))}\n\n"

@@ -1,0 +1,71 @@
+"""`serve`: takes the port, loads and warms the models, and answers until a signal."""
+
+import contextlib
+import ipaddress
+import os
+import signal
+import socket
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from easylaunch.errors import UsageError
+from easylaunch.generation.opening import Source, open_writer
+from easylaunch.reporting.log import Log
+from easylaunch.serving.guard import KEY_VARIABLE
+
+_DRAIN_SECONDS = 600
+
+
+class Limits(NamedTuple):
+    slots: int
+    queue: int
+    body: int
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """It does not listen yet, so a client is refused, and not kept waiting, until the models are ready."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise UsageError(f"Port {port} of {host} cannot be used: {reason}. Give another --port or --host.") from None
+    return listener
+
+
+def serve(sources: Mapping[str, Source], host: str, port: int, limits: Limits) -> None:
+    key, debug = os.environ.get(KEY_VARIABLE, "").strip(), any(x.resolved.config.debug for x in sources.values())
+    with Log(debug=debug) as log, _bound(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        if not key and not ipaddress.ip_address(address).is_loopback:
+            log.warning(f"Anyone who reaches {address} can use the models. Set {KEY_VARIABLE} to ask for a key.")
+        import jax
+        import uvicorn
+
+        from easylaunch.serving.app import create_app
+        from easylaunch.serving.metrics import Metrics
+        from easylaunch.serving.worker import Worker
+        from easylaunch.training.compiling import persistent_cache
+
+        with persistent_cache():
+            writers, metrics = {name: open_writer(source, log) for name, source in sources.items()}, Metrics()
+            for name, writer in writers.items():
+                log.info(f"Compiling {name} for {limits.slots} replies at once, in a context of {writer.context:,}.")
+                writer.warm_up(limits.slots)
+
+        def count_compile(event: str, *_: Any, **__: Any) -> None:
+            metrics.compiles.inc(event.endswith("backend_compile_duration"))
+
+        jax.monitoring.register_event_duration_secs_listener(count_compile)
+        with contextlib.closing(Worker(writers, limits.slots, limits.queue, metrics, log)) as worker:
+            app = create_app(writers, worker, metrics, key, limits.body)
+            quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
+            config = uvicorn.Config(app, ws="none", lifespan="off", timeout_graceful_shutdown=_DRAIN_SECONDS, **quiet)
+            server = uvicorn.Server(config)
+            # uvicorn finishes the requests in flight, and then passes the signal on to this.
+            signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+            listener.listen()
+            print(f"http://{f'[{address}]' if ':' in address else address}:{port}/v1", flush=True)
+            server.run([listener])
