@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -25,9 +26,9 @@ def offline() -> list[str]:
 
 
 def with_compilers() -> dict[str, str]:
-    folder = Path(sys.prefix, "compilers")
-    assert folder.is_dir(), "scripts/test --all installs the compilers"
-    return os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(folder)}
+    """`scripts/test` and `scripts/bench` install them there."""
+    folders = os.pathsep.join(str(Path(sys.prefix, name)) for name in ("compilers", "libtpu"))
+    return os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": folders}
 
 
 def planned(flags: list[str]) -> dict[str, Any]:
@@ -54,12 +55,12 @@ def _time(*flags: str) -> str:
     return f"{time.perf_counter() - started:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB: {' '.join(flags)}"
 
 
-def measure() -> None:
+def measure(tpus: bool) -> None:
     for model, target, rows in ("8b", "h100:8", 8), ("8b", "h100:1", 8), ("405b", "h100:8x128", 2048):
         sizes = ["--data.seq_len", "8192", "--train.batch_size", str(rows)]
         print(_time("--config", f"llama-3.1-{model}", "--target", target, *sizes), flush=True)
     with ThreadPoolExecutor(2) as pool:
         for title, cases in ("Fitted", FITTED), ("Held out", HELD_OUT), ("Packaged", PACKAGED):
             print(f"\n{title}\n| Case | Estimate | Compiler | Capacity | Error | Fits |\n|---|---|---|---|---|---|")
-            for row in pool.map(_row, cases):
+            for row in pool.map(_row, [one for one in cases if bool(re.search(r"\bv\d", one)) == tpus]):
                 print(row, flush=True)

@@ -9,10 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 from benchmarks.planning import offline, with_compilers
 from easylaunch.parallel.flags import environment_for_compilers
+from easylaunch_kernels import attention
 
 pytestmark = pytest.mark.slow
 LENGTHS = (2048, 4096, 8192, 16384)
@@ -20,6 +22,7 @@ VOCABULARY = 128_000
 MESH = (2, 2, 1, 2)  # data, fsdp, sequence, tensor
 TPUS = {"v5e": "v5litepod-8", "v5p": "v5p-16", "v6e": "v6e-8"}
 NAMES = {"cpu": "cpu", "h100": "h100:8", **TPUS}
+V5E, V5P, V6E = (pytest.param(name, marks=pytest.mark.libtpu) for name in TPUS)
 
 
 def growth(backend):
@@ -72,7 +75,7 @@ def kernel_calls(hlo):
     return len(re.findall(r'custom_call_target="(__gpu\$xla\.gpu\.triton|tpu_custom_call)"', hlo))
 
 
-@pytest.mark.parametrize("hardware", ["h100", *TPUS])
+@pytest.mark.parametrize("hardware", ["h100", V5E, V5P, V6E])
 def test_the_whole_step_compiles_and_holds_the_kernel(hardware):
     step = compiled(hardware)["step"]
     assert step["attention"] == ("flash" if hardware == "h100" else "splash")
@@ -82,12 +85,27 @@ def test_the_whole_step_compiles_and_holds_the_kernel(hardware):
     assert step["reused"] > 0.98
 
 
-@pytest.mark.parametrize("hardware", ["h100", "v5e"])
+@pytest.mark.parametrize("hardware", ["h100", V5E])
 def test_other_masks_head_sizes_and_number_types_compile(hardware):
     assert [name for name in compiled(hardware) if "variant" in name] == list(variants(""))
 
 
-@pytest.mark.parametrize("hardware", ["cpu", "h100", "v5e"])
+@pytest.mark.parametrize("options", [options for _, options in variants("splash").values()])
+def test_splash_lowers_without_libtpu(options):
+    options = {"length": 1000, "size": 128, "dtype": "bfloat16"} | options
+    length, size, dtype = (options.pop(key) for key in ("length", "size", "dtype"))
+
+    def total(q, k, v, segments):
+        return attention(q, k, v, segments=segments, **options).astype("float32").sum()
+
+    shapes = [jax.ShapeDtypeStruct((4, length, heads, size), dtype) for heads in (12, 4, 4)]
+    device = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("one",), abstract_device=device)):
+        traced = jax.jit(jax.grad(total, (0, 1, 2))).trace(*shapes, jax.ShapeDtypeStruct((4, length), "int32"))
+        assert traced.lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call") == 3
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "h100", V5E])
 def test_memory_grows_linearly_with_the_length(hardware):
     scratch = [compiled(hardware)[str(length)] for length in LENGTHS]
     # Sixteen arrays of q's size. One head's scores alone would pass that at 16,384.

@@ -30,6 +30,7 @@ def test_the_estimate_is_near_the_gpu_compilers_peak(case, below):
     assert found["fits"] and found["compiled"]["collectives"]["all-gather"]["count"]
 
 
+@pytest.mark.libtpu
 def test_the_8b_step_is_lean_on_a_tpu_and_its_compile_contacts_nobody():
     # Inside the namespace, any try to reach an address counts as a packet with no route.
     script = '"$@" && grep "^Ip:" /proc/net/snmp >&2'
