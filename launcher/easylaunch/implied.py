@@ -18,7 +18,7 @@ from easylaunch.models.settings import Transformer
 from easylaunch.schema import Config
 
 
-def _entries(layers: list[Entry], *key: str) -> list[Entry]:
+def entries(layers: list[Entry], *key: str) -> list[Entry]:
     for part in key:
         tables = (layer.table or {} for layer in layers)
         layers = [one for table in tables for name, one in table.items() if _same(str(name), part)]
@@ -31,17 +31,17 @@ def _same(one: str, other: str) -> bool:
 
 def last_given(layers: list[Entry], *key: str) -> Any:
     """What the highest layer that has the key wrote, unchecked. None if no layer has it."""
-    for table in reversed(_entries(layers, *key[:-1])):
+    for table in reversed(entries(layers, *key[:-1])):
         if key[-1] == "type" and table.instance is not None:
             return type(table.instance)
-        if found := _entries([table], key[-1]):
+        if found := entries([table], key[-1]):
             return found[-1].bare()
     return None
 
 
 def implied_types(layers: list[Entry]) -> Entry:
     """A lowest layer. Types decide which keys there are, so they are needed before the merge."""
-    names = [str(name) for table in _entries(layers, "data", "sources") for name in table.table or {}]
+    names = [str(name) for table in entries(layers, "data", "sources") for name in table.table or {}]
     data, kinds = dict[str, Any](), [last_given(layers, "data", "type")]
     if kinds[0] is None and (kind := "mix" if names else _kind_of_data(layers, "data")):
         data["type"] = kinds[0] = kind

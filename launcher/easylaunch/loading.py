@@ -20,7 +20,7 @@ from easylaunch.schema import Config
 
 
 def resolve(
-    names: Sequence[str] = (),
+    names: Sequence[str | Entry] = (),
     flags: Sequence[tuple[str, Words]] = (),
     overrides: Any = None,
     saved: bool = False,
@@ -35,7 +35,7 @@ def resolve(
     problems: list[str] = []
     for name in names:
         try:
-            layers += files.read(files.find(name))
+            layers += [name] if isinstance(name, Entry) else files.read(files.find(name))
         except ConfigError as error:
             problems += error.problems
             cause = error.__cause__
@@ -46,7 +46,7 @@ def resolve(
     is_complete = saved and last_given(layers[1:], "model", "pretrained") is None
     resolved = merge(Config, [implied_types(layers), *layers], None if is_complete else add_pretrained)
     if resolved.config.run_dir is None:
-        stems = "-".join(re.sub(r"[^\w.-]+", "_", Path(name).stem) for name in names)[:100] or "run"
+        stems = "-".join(re.sub(r"[^\w.-]+", "_", Path(x).stem) for x in names if isinstance(x, str))[:100] or "run"
         run_dir = os.path.abspath(os.path.join("runs", f"{stems}-{digest(resolved.config)}"))
         resolved.config = with_value(resolved.config, ("run_dir",), run_dir)
     return resolved
@@ -55,7 +55,7 @@ def resolve(
 def resolve_saved(
     folder: RunFolder,
     recipes: list[str],
-    names: Sequence[str],
+    names: Sequence[str | Entry],
     flags: Sequence[tuple[str, Words]],
     overrides: Any,
     beneath: Any = None,
@@ -70,7 +70,7 @@ def resolve_saved(
 
 def resolve_run(
     folder: RunFolder,
-    names: Sequence[str] = (),
+    names: Sequence[str | Entry] = (),
     flags: Sequence[tuple[str, Words]] = (),
     overrides: Any = None,
     beneath: Any = None,

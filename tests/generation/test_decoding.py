@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import easylaunch
 import tiny
 from easylaunch.data.tokenizer import Bytes
-from easylaunch.generation.sampling import filtered
+from easylaunch.generation.sampling import Pick, filtered
 from easylaunch.generation.settings import sampling_for
 from easylaunch.generation.text import Spelling, Transcript
 from reference import our_logits
@@ -46,6 +46,25 @@ def test_a_reply_is_that_of_the_whole_text_alone_and_in_a_busy_batch(wild, model
     assert all(
         top[0][0] == one and len(top) == 3 for one, top in zip(replies[0].ids, replies[0].top_logprobs, strict=True)
     )
+
+
+def test_longrope_turns_once_where_a_chunk_ends(models):
+    path = Path(shutil.copytree(models / "wild", "copy"), "config.json")
+    config = json.loads(path.read_text())
+    factors = {"short_factor": [1.0] * (config["head_dim"] // 2), "long_factor": [3.0] * (config["head_dim"] // 2)}
+    rope = {"rope_type": "longrope", "factor": 2.0, "original_max_position_embeddings": 128, **factors}
+    path.write_text(json.dumps(config | {"rope_scaling": rope}))
+    model, prompt = easylaunch.load("copy", context=256), PROMPTS[3][:128]
+    across = model.generate(prompt, max_tokens=4, logprobs=0)
+    past = model.generate(prompt + across.ids[:1], max_tokens=3, logprobs=0)
+    assert_greedy([prompt + across.ids[:1]], [past], model={"pretrained": "copy"})
+    assert across.logprobs[1:] == pytest.approx(past.logprobs, abs=1e-4)
+
+
+def test_a_stop_may_name_a_special_token(wild):
+    sampling = sampling_for({}, {"stop": "<bos>"})
+    request = wild._writer.request(wild._writer.encode("a", ""), sampling, "")
+    assert request.take(Pick(Bytes.bos_id, 0.0, [])).finish_reason == "stop"
 
 
 def test_new_prompts_and_settings_compile_nothing(wild):
@@ -183,7 +202,7 @@ def test_defaults_come_from_the_generation_config(wild, models, capsys):
 
 
 @pytest.mark.parametrize("quantization", [None, "int4"])
-def test_a_lora_run_writes_with_its_adapter_and_so_does_its_hook(models, quantization):
+def test_a_lora_run_writes_with_its_adapter_and_so_does_its_hook(cli, models, quantization):
     model = {"pretrained": str(models / "wild"), "quantization": quantization, "attention": "vanilla"}
     hook = {"type": "samples", "prompts": ["none"], "max_tokens": 12, "every": 2}
     data, lora = {"path": "text.txt", "seq_len": 16}, {"rank": 2, "targets": ["_proj", "lm_head"]}
@@ -195,6 +214,10 @@ def test_a_lora_run_writes_with_its_adapter_and_so_does_its_hook(models, quantiz
         line.partition("Sample at ")[2] for line in Path("run/train.log").read_text().split("\n") if "Sample" in line
     ]
     assert samples[1:] == [f"step 3: 'none' → {reply.text!r}"] and samples[0].startswith("step 2")
+    if not quantization:  # It trained on plain text, though its base has a template.
+        command = "generate", "run", "--prompt", "none", "--max-tokens", 12
+        assert cli(*command)[1] == reply.text + "\n"
+        assert cli(*command, "--system", "a", "--data.chat_template", "chatml")[0] == 0
 
 
 def test_a_run_saved_on_eight_devices_writes_the_same_on_one(devices):

@@ -88,3 +88,6 @@ def test_spaces_and_split_characters_survive_a_stream(name):
     transcript = Transcript(spelling, ids[:1], ())
     assert "".join(transcript.add(one, is_last=False) for one in ids[1:]) == text[1:]
     assert b"".join(map(spelling.bytes_of, ids[1:])).decode() == text[1:]
+    before, after = (tokenizer.encode([one])[0].tolist() for one in ("🎉🦩", "🦩🦩"))
+    transcript, rest = Transcript(spelling, before[-6:], ()), after[len(after) - len(after) // 2 :]
+    assert "".join(transcript.add(one, is_last=False) for one in rest) == "🦩"

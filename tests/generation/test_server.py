@@ -94,7 +94,7 @@ def test_a_stream_joins_to_the_plain_reply(server, options, text, reason, tokens
     usage = {"prompt_tokens": 21, "completion_tokens": count * tokens, "total_tokens": 21 + count * tokens}
     plain = server.chat(model="my/chat", messages=HI, **options)
     assert [(one.message.content, one.finish_reason) for one in plain.choices] == [(text, reason)] * count
-    with_usage = {"stream_options": {"include_usage": True}}
+    with_usage = {"stream_options": {"include_usage": True, "include_obfuscation": False}}
     chunks = list(server.chat(model="my/chat", messages=HI, stream=True, **with_usage, **options))
     assert plain.usage.to_dict() == chunks[-1].usage.to_dict() == usage
     for index in range(count):
@@ -110,7 +110,11 @@ def test_a_stream_joins_to_the_plain_reply(server, options, text, reason, tokens
 def test_sampling_options_reach_the_model(server, wild):
     shared = {"temperature": 1.5, "top_p": 0.9, "presence_penalty": 0.5, "frequency_penalty": 1, "seed": 3}
     ours = {"top_k": 20, "min_p": 0.02, "repetition_penalty": 1.2}
+    counters = "prompt_tokens_total", "completion_tokens_total", "first_token_seconds_count"
+    before = [server.metric(name) for name in counters]
     reply = server.complete(model="wild", prompt=["a", "bc"], n=2, extra_body=ours, **shared)
+    rises = [server.metric(name) - old for name, old in zip(counters, before, strict=True)]
+    assert rises == [2 * 5, reply.usage.completion_tokens, 4]
     expected = [wild.generate(prompt, max_tokens=16, **shared, **ours).text for prompt in ("a", "bc")]
     assert [one.text for one in reply.choices[::2]] == expected != [one.text for one in reply.choices[1::2]]
     assert reply.usage.prompt_tokens == 5 and [one.index for one in reply.choices] == [0, 1, 2, 3]
@@ -248,17 +252,18 @@ def test_a_failed_step_ends_its_replies_and_the_next_are_right(wild, monkeypatch
 
     expected, writer, pieces = wild.generate("a", max_tokens=1), wild._writer, queue.Queue()
 
-    def ask():
-        worker.submit(
-            "m", [writer.request(writer.encode("a", ""), Sampling(max_tokens=1), "")], lambda _, x: pieces.put(x)
-        )
-        return pieces.get(timeout=120)
+    requests = [writer.request(writer.encode("a", ""), Sampling(max_tokens=1), "") for _ in range(5)]
 
-    with contextlib.closing(Worker({"m": writer}, 4, 0, Metrics(), tiny.QUIET)) as worker:
+    def fail_once(*_):
+        patch.undo()
+        raise RuntimeError
+
+    with contextlib.closing(Worker({"m": writer}, 4, 1, Metrics(), tiny.QUIET)) as worker:
         with monkeypatch.context() as patch:
-            patch.setattr(writer.engine(4).runner, "_head", None)
-            assert "The model failed" in str(ask())
-        assert [ask().token] == expected.ids
+            patch.setattr(writer.engine(4).runner, "_head", fail_once)
+            worker.submit("m", requests, lambda _, piece: pieces.put(piece))
+            *running, waiting = (pieces.get(timeout=120) for _ in requests)
+        assert all("The model failed" in str(one) for one in running) and [waiting.token] == expected.ids
 
 
 def test_an_open_address_is_warned_of_and_a_taken_port_is_explained(cli, models):

@@ -88,9 +88,32 @@ def test_qlora_lowers_the_loss_resumes_exactly_and_exports_what_it_trained(made,
     assert np.abs(our_logits("run") - our_logits(model={"pretrained": "out"})).max() < 1e-5
 
 
-def test_full_training_is_refused_with_the_way_out(cli):
-    status, _, err = cli("train", "--config", tiny.TINY, "--model.quantization", "int8")
-    assert status == 2 and "Set lora.rank for QLoRA" in err
+def test_a_fork_keeps_the_weights_that_it_rounded(made):
+    model = {"pretrained": "base", "attention": "vanilla"}
+    tiny.train("tuned", model=model, train={"steps": 2})
+    fork = {"lora": {"rank": 4}, "train": {"steps": 1, "fork_from": "tuned"}, "optimizer": {"lr": 0}}
+    tiny.train(model=model | {"quantization": "int8"}, **fork)
+    easylaunch.export("run", "out")
+    expected = our_logits("tuned", model={"quantization": "int8"})
+    assert np.abs(our_logits("run") - expected).max() < 1e-5
+    assert np.abs(our_logits(model={"pretrained": "out"}) - expected).max() < 1e-5
+
+
+def test_a_moving_average_is_what_gets_rounded():
+    tiny.train(model={"attention": "vanilla"}, hooks={"mean": {"type": "ema"}})
+    easylaunch.export("run", "out")
+    models = (easylaunch.load(name, context=8, model={"quantization": "int8"}) for name in ("run", "out"))
+    ours, exported = (model.generate([1], max_tokens=2, logprobs=0) for model in models)
+    assert ours == exported
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("", "Set lora.rank for QLoRA"), ("--lora.rank 2 --lora.also_train layers.0", "no matrix to round")],
+)
+def test_full_training_is_refused_with_the_way_out(cli, words, message):
+    status, _, err = cli("train", "--config", tiny.TINY, "--model.quantization", "int8", *words.split())
+    assert status == 2 and message in err
 
 
 def test_the_estimate_and_the_compiled_step_shrink_with_the_weights(cli):

@@ -65,15 +65,13 @@ class Engine:
             request, slot = self.waiting.popleft(), min({*range(self.slots)} - {*self.running.values()})
             self.running[request] = slot
             self._sampler.begin(slot, request.ids)
-        for request in self.running:
-            request.fed = self.runner.held(request.fed, len(request.ids))
         results, budget = [], self.runner.chunk
         for request in [one for one in self.running if len(one.ids) - one.fed > 1]:
             if budget > 0:
                 count = min(len(request.ids) - request.fed, self.runner.chunk)
                 results += self._advance([request], count)
                 budget -= count
-        decoding = [one for one in self.running if self.runner.held(one.fed, len(one.ids)) == len(one.ids) - 1]
+        decoding = [one for one in self.running if one.fed == len(one.ids) - 1]
         return results + (self._advance(decoding, 1) if decoding else [])
 
     def _advance(self, requests: list[Request], count: int) -> list[tuple[Request, Piece | Error]]:
@@ -87,6 +85,7 @@ class Engine:
         results: list[Any] = []
         for request, pick in zip(requests, picks, strict=True):
             result = Error(NOT_FINITE) if math.isnan(pick.logprob) else request.take(pick)
+            request.fed = self.runner.held(request.fed, len(request.ids))
             if isinstance(result, Error) or result.finish_reason:
                 del self.running[request]
             results.append((request, result))

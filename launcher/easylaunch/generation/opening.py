@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from easylaunch.config import files
 from easylaunch.config.code import importable
-from easylaunch.config.layers import from_flags, from_object
+from easylaunch.config.fields import fields_of
+from easylaunch.config.layers import Entry, from_flags, from_object
 from easylaunch.config.merge import Resolved
-from easylaunch.config.values import Words
+from easylaunch.config.values import Words, coerce
 from easylaunch.context import Context
+from easylaunch.data.settings import Chat
 from easylaunch.errors import ConfigError, UsageError
 from easylaunch.generation.settings import ignored_keys
-from easylaunch.implied import last_given
+from easylaunch.implied import entries, last_given
 from easylaunch.loading import resolve, resolve_run
 from easylaunch.models.settings import Transformer
 from easylaunch.parallel.settings import AXES
@@ -66,20 +68,32 @@ def find(
         raise ConfigError(f"{idle[0]} has no effect on generation, which takes {taken}. Remove it.")
     # With few tokens at a time, it pays to split each product, and not the batch.
     mesh = dict.fromkeys(AXES, 1) | ({"fsdp": None} if {f"mesh.{x}" for x in AXES} & {*keys} else {"tensor": -1})
+    template = _take_template(layers)
     saved = find_checkpoint(name) if run_folder_of(name) else None
     if saved:
         kernel = {"attention": "auto"} if saved.folder.saved_config()["model"]["type"] == "transformer" else {}
-        resolved = resolve_run(saved.folder, names, flags, overrides, beneath={"mesh": mesh, "model": kernel})
+        resolved = resolve_run(saved.folder, layers, beneath={"mesh": mesh, "model": kernel})
     else:
         beneath = {"mesh": mesh, "model": {"pretrained": name}, "data": {"type": "chat", "seq_len": 2}}
         try:
-            resolved = resolve(names, flags, overrides, beneath=beneath)
+            resolved = resolve(layers, beneath=beneath)
         except ConfigError as error:
             raise ConfigError(*(one.replace("model.pretrained: ", "") for one in error.problems)) from None
-    template = getattr(resolved.config.data, "chat_template", None) if "data.chat_template" in keys else None
     if saved and last_given(layers, "data", "tokenizer") is not None:
         raise ConfigError(f"data.tokenizer cannot change: {saved.folder} has its own. Remove it.")
     return Source(resolved, saved, context_of(resolved.config, context, trained=saved is not None), template)
+
+
+def _take_template(layers: list[Entry]) -> str | None:
+    """Out of the layers, since the data that a run trained on may have no such key."""
+    given = last_given(layers, "data", "chat_template")
+    for table in entries(layers, "data"):
+        for spelling in ("chat_template", "chat-template"):
+            (table.table or {}).pop(spelling, None)
+    try:
+        return cast(str | None, coerce(given, fields_of(Chat)["chat_template"].hint))
+    except ValueError as error:
+        raise ConfigError(f"data.chat_template {error}.") from None
 
 
 def context_of(config: Config, wanted: int | None, trained: bool) -> int:
@@ -97,7 +111,7 @@ def context_of(config: Config, wanted: int | None, trained: bool) -> int:
 def chats(source: Source, writer: "Writer") -> bool:
     """Whether a user's text is better taken as a message than as the start of a document."""
     record = source.saved.folder.record() or {} if source.saved else None
-    is_tuned = record is None or "end_of_turn" in record or "base" in record
+    is_tuned = record is None or "end_of_turn" in record
     return bool(source.template or (is_tuned and writer.tokenizer.chat_template))
 
 

@@ -24,7 +24,7 @@ class Runner(Protocol):
         """Float32 logits [rows, vocabulary]. Padding may follow the feeds' rows. Several feeds are a token each."""
 
     def held(self, fed: int, length: int) -> int:
-        """How many of the `fed` tokens still stand, now that the sequence has `length`."""
+        """How many of the `fed` tokens still stand, now that a new token has made it `length`. Ask once for each."""
 
     def copy(self, source: int, target: int) -> None: ...
 

@@ -19,7 +19,8 @@ _THEIR_NAMES |= {"max_tokens": "max_new_tokens", "stop": "stop_strings", "beams"
 _LACKING = {
     "bad_words_ids": [], "begin_suppress_tokens": [], "early_stopping": False, "epsilon_cutoff": 0, "eta_cutoff": 0,
     "min_length": 0, "min_new_tokens": 0, "no_repeat_ngram_size": 0, "num_beam_groups": 1, "penalty_alpha": 0,
-    "sequence_bias": [], "suppress_tokens": [], "typical_p": 1,
+    "sequence_bias": [], "suppress_tokens": [], "typical_p": 1, "guidance_scale": 1, "forced_bos_token_id": None,
+    "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
 }  # fmt: skip
 
 

@@ -49,7 +49,9 @@ class Spelling:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._named = tokenizer, tokenizer.for_transformers
-        self._special = {number for number, token in self._named.added_tokens_decoder.items() if token.special}
+        added = self._named.added_tokens_decoder
+        self.special = {token.content: number for number, token in added.items() if token.special}
+        self._special = set(self.special.values())
         self.bytes_of = cache(self._bytes_of)
 
     def text(self, ids: Iterable[int]) -> str:
@@ -76,6 +78,8 @@ class Transcript:
 
     def __init__(self, spelling: Spelling, before: Sequence[int], stops: Sequence[str]) -> None:
         self._spelling, self.stops = spelling, stops
+        while spelling.text(before).startswith("\ufffd"):  # Half a character can spoil the bytes that follow it.
+            before = before[1:]
         self._recent, self._read = list(before), len(before)
         self._withheld, self.stopped = "", False
 

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from easylaunch.data.tokenizer import Tokenizer
 from easylaunch.errors import Error, UsageError
 from easylaunch.generation.cached import Cached
@@ -63,7 +65,7 @@ class Writer:
             fault = f"{where} has {len(prompt.ids):,} tokens, which leaves no room in a context of {self.context:,}"
             raise UsageError(f"{fault}. Shorten it, or raise --context.")
         stops = [*sampling.stop, prompt.ending] if isinstance(prompt.ending, str) else sampling.stop
-        ids = [*stop_ids(self.generation, self.tokenizer.eos_id), prompt.ending]
+        ids = [*stop_ids(self.generation, self.tokenizer.eos_id), prompt.ending, *map(self.spelling.special.get, stops)]
         transcript = Transcript(self.spelling, [] if prompt.is_chat else prompt.ids[-6:], stops)
         return Request(prompt.ids, sampling, transcript, {x for x in ids if isinstance(x, int)}, self.context, choice)
 
@@ -84,7 +86,7 @@ class Writer:
         engine = self.engine(slots)
         with explaining_memory():
             for length in {bucket(count + 1, engine.runner.chunk) for count in range(engine.runner.chunk)}:
-                engine.runner([Feed(0, [0] * length, 0, length)])
+                np.asarray(engine.runner([Feed(0, [0] * length, 0, length)]))
             for rows in {bucket(count + 1, slots) for count in range(slots)}:
                 engine.waiting += [self.request(Encoded([0]), Sampling(max_tokens=1), "") for _ in range(rows)]
                 engine.step()

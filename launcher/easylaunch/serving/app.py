@@ -54,7 +54,12 @@ def create_app(
             raise Refusal(404, fault, "model", "model_not_found")
         return writers[name]
 
+    def check_alive() -> None:
+        if not worker.is_alive:
+            raise Refusal(500, "Generation has stopped. Restart the server.")
+
     def check_room(name: str, count: int) -> None:
+        check_alive()
         if count > worker.capacity:
             raise Refusal(400, f"{count:,} choices are more than the limit of {worker.capacity}. Ask for fewer.", "n")
         if not worker.has_room(name, count):
@@ -90,8 +95,7 @@ def create_app(
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        if not worker.is_alive:
-            raise Refusal(500, "Generation has stopped. Restart the server.")
+        check_alive()
         return {"status": "ok"}
 
     app.include_router(guarded)

@@ -5,7 +5,7 @@ import ipaddress
 import os
 import signal
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from easylaunch.errors import UsageError
@@ -22,16 +22,22 @@ class Limits(NamedTuple):
     body: int
 
 
+@contextlib.contextmanager
+def _explaining(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise UsageError(f"Port {port} of {host} cannot be used: {reason}. Give another --port or --host.") from None
+
+
 def _bound(host: str, port: int) -> socket.socket:
     """It does not listen yet, so a client is refused, and not kept waiting, until the models are ready."""
-    try:
+    with _explaining(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", error)
-        raise UsageError(f"Port {port} of {host} cannot be used: {reason}. Give another --port or --host.") from None
     return listener
 
 
@@ -66,6 +72,7 @@ def serve(sources: Mapping[str, Source], host: str, port: int, limits: Limits) -
             server = uvicorn.Server(config)
             # uvicorn finishes the requests in flight, and then passes the signal on to this.
             signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-            listener.listen()
+            with _explaining(host, port):  # Another server may have loaded at the same time.
+                listener.listen()
             print(f"http://{f'[{address}]' if ':' in address else address}:{port}/v1", flush=True)
             server.run([listener])

@@ -5,7 +5,6 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from easylaunch.errors import Error
 from easylaunch.generation.engine import Request
@@ -17,10 +16,12 @@ from easylaunch.serving.metrics import Metrics
 Deliver = Callable[[int, Piece | Error], None]
 
 
-class _Order(NamedTuple):
+@dataclass
+class _Order:
     deliver: Deliver
     choice: int
     time: float
+    is_begun: bool = False
 
 
 @dataclass
@@ -85,6 +86,7 @@ class Worker:
     def _step(self, desk: _Desk) -> list[tuple[Request, Piece | Error]]:
         with self._changed:
             wanted = dict.fromkeys(desk.orders)
+        engine = None
         try:
             engine = desk.writer.engine(self.slots)
             engine.remove(engine.running.keys() - wanted)
@@ -96,9 +98,10 @@ class Worker:
             desk.running = len(engine.running)
         except Exception as error:
             self._log.error(f"A step failed, and with it the replies in progress:\n{traceback.format_exc()}")
+            untouched = set(engine.waiting if engine else ())
             desk.writer.start_afresh()
             desk.running, fault = 0, error if isinstance(error, Error) else Error("The model failed. See its log.")
-            results = [(request, fault) for request in wanted]
+            results = [(request, fault) for request in wanted.keys() - untouched or wanted]
         return results
 
     def _hand_over(self, name: str, request: Request, piece: Piece | Error) -> None:
@@ -109,7 +112,8 @@ class Worker:
                 return
         if isinstance(piece, Piece):
             metrics.completion_tokens.labels(name).inc()
-            if len(request.ids) == request.prompt_tokens + 1:
+            if not order.is_begun:
+                order.is_begun = True
                 metrics.prompt_tokens.labels(name).inc(request.prompt_tokens)
                 metrics.first_token.labels(name).observe(time.monotonic() - order.time)
         if ending:

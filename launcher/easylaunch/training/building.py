@@ -10,12 +10,14 @@ from flax import nnx
 from easylaunch.context import Context
 from easylaunch.errors import ConfigError
 from easylaunch.models.lora import attach
-from easylaunch.models.quantization import FORMATS
+from easylaunch.models.quantization import CODES, FORMATS
+from easylaunch.models.settings import Transformer
 from easylaunch.models.transformer import CausalLM
 from easylaunch.optim.transforms import Schedule
 from easylaunch.optim.updater import Updater
 from easylaunch.parallel.layout import Layout
 from easylaunch.parallel.pieces import batch_devices
+from easylaunch.reporting.log import Log
 from easylaunch.training.clock import Clock
 from easylaunch.training.compiling import Compiler, Program
 from easylaunch.training.step import train_step
@@ -38,7 +40,16 @@ def create_layout(context: Context) -> Layout:
     context.layout.check_patterns("lora.also_train", lora.also_train if lora.rank else ())
     for notice in context.layout.notices if is_first else ():
         context.log.info(notice)
+    if is_first and isinstance(model := context.config.model, Transformer) and model.quantization:
+        _check_rounding(context.layout, context.log)
     return context.layout
+
+
+def _check_rounding(layout: Layout, log: Log) -> None:
+    if not any(name.endswith(CODES) for name in layout.shapes):
+        raise ConfigError("lora.also_train leaves model.quantization no matrix to round. Remove one of the two.")
+    if whole := [name.split(".")[-2] for name in layout.shapes if name.endswith("_proj.weight")]:
+        log.info(f"Not quantized in any layer, since lora.also_train names it in one: {', '.join(whole)}.")
 
 
 def _token_ids(context: Context) -> list[int]:

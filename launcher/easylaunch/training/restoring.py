@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from easylaunch.errors import Error, RunError, StorageError
+from easylaunch.models.quantization import CODES
 from easylaunch.optim.updater import Updater
 from easylaunch.parallel.layout import Layout, Weights
 from easylaunch.reporting.log import Log
@@ -80,15 +81,19 @@ def restore_optimizer(saved: Saved, updater: Updater, weights: Weights, log: Log
 
 
 def restore_hooks(saved: Saved, layout: Layout, names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """A copy of a weight that is now quantized is None. An average was rounded in the weight's place as that loaded."""
     stored = {"dict": [pair for pair in saved.facts()["hooks"]["dict"] if pair[0] in names]}
     wanted: dict[str, Any] = {}
 
     def want(about: dict[str, Any], key: Any) -> None:
+        if f"{key}{CODES}" in layout.shapes:
+            return
         shape = jax.ShapeDtypeStruct(tuple(about["shape"]), jnp.dtype(about["dtype"]))
         wanted[about["array"]] = layout.placed({str(key): shape})[str(key)] if about["kind"] == "jax" else shape
 
     def take(about: dict[str, Any], key: Any) -> Any:
-        array = arrays[about["array"]]
+        if (array := arrays.get(about["array"])) is None:
+            return None
         return array if about["kind"] == "jax" else np.array(array)[() if about["kind"] == "scalar" else ...]
 
     hook_state.join(stored, want)

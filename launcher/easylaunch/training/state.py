@@ -30,5 +30,5 @@ class State:
         weights = {**self.frozen, **self.weights}
         for own in self.hooks.values():
             offered = own.get("eval_weights", {})
-            weights |= {name: weight.astype(weights[name].dtype) for name, weight in offered.items()}
+            weights |= {name: one.astype(weights[name].dtype) for name, one in offered.items() if one is not None}
         return weights

@@ -25,7 +25,8 @@ def left_to_base(context: Context, start: Saved | None) -> set[str]:
     if not lora.rank or not getattr(context.config.model, "pretrained", None):
         return set()
     own = {name for name in layout.shapes if name.endswith(ADDED) or any(map(lora.trains, layout.members(name)))}
-    return layout.shapes.keys() - own - set(start.facts()["shapes"]["weights"] if start else ())
+    stored = start.facts()["shapes"]["weights"] if start else ()
+    return {name for name in layout.shapes.keys() - own if name not in stored and whole_name(name) not in stored}
 
 
 def load_weights(context: Context, saved: Saved | None, names: Collection[str] | None = None) -> Weights:
