@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from easylaunch.config.fields import Role
+from easylaunch.config.files import packaged
 from easylaunch.config.merge import Resolved
 from easylaunch.config.render import to_toml
 from easylaunch.config.tree import dotted, settings
@@ -70,6 +71,8 @@ def _wheel() -> bytes:
         root = Path(spec.origin).parent
         paths = sorted([*root.rglob("*.py"), *root.rglob("*.sh")])
         files |= {f"{package}/{path.relative_to(root)}": path.read_bytes() for path in paths}
+    for path in packaged().values():  # A recipe may build on one.
+        files[f"easylaunch/packaged/{path.parent.name}/{path.name}"] = path.read_bytes()
     about = f"easylaunch-{distribution.version}.dist-info"
     files[f"{about}/METADATA"] = (distribution.read_text("METADATA") or "").split("\n\n")[0].encode() + b"\n"
     files[f"{about}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: easylaunch\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
