@@ -144,6 +144,15 @@ def _transformers() -> Any:
     return transformers
 
 
+def _pretrained(name: str, revision: str | None) -> Any:
+    load, options = _transformers().AutoTokenizer.from_pretrained, {"revision": revision, "trust_remote_code": False}
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Of the layout of config.json.
+        try:
+            return load(name, **options)
+        except AttributeError:  # It reads config.json, and trips over RoPE scaling in a model type that it lacks.
+            return load(name, config=_transformers().PretrainedConfig(), **options)
+
+
 def load_tokenizer(name: str, revision: str | None = None, key: str = "data.tokenizer") -> Tokenizer:
     if name == "bytes":
         return Bytes()
@@ -159,9 +168,7 @@ def load_tokenizer(name: str, revision: str | None = None, key: str = "data.toke
     if os.path.isabs(name) and os.listdir(name) == [_TEMPLATE]:
         return Bytes(Path(name, _TEMPLATE).read_bytes().decode())
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Of the layout of config.json.
-            loaded = _transformers().AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-        tokenizer = HuggingFace(loaded)
+        tokenizer = HuggingFace(_pretrained(name, revision))
         # With no vocabulary file, transformers builds a tokenizer of special tokens alone.
         if not len(tokenizer.encode(["a"])[0]):
             raise ValueError("it has no vocabulary")
