@@ -11,6 +11,12 @@ from easylaunch.cli.main import main
 # Threads of torch that spin while they wait for a busy core make it ten times slower.
 os.environ["OMP_NUM_THREADS"] = "1"
 jax.config.update("jax_num_cpu_devices", 8)
+# Tiny models hardly run, and with these they compile in less than half the time. Later versions may lack the flag.
+QUICK_COMPILES = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+QUICK_COMPILES |= {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"} if jax.__version_info__ < (0, 11) else {}
+if os.environ.get("JAX_PLATFORMS") == "cpu":
+    os.environ |= QUICK_COMPILES
+    jax.config.update("jax_disable_most_optimizations", True)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
@@ -58,11 +64,15 @@ def devices(monkeypatch):
 
 
 @pytest.fixture
-def quick_compiles():
-    """For tiny models that are compiled once and hardly run."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
+def optimized(monkeypatch):
+    """XLA optimizes fully, and the processes that the test starts compile just as a user's do."""
+    jax.devices()  # This process reads its flags now.
+    for name in QUICK_COMPILES:
+        monkeypatch.delenv(name, raising=False)
+    before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
-def test_a_built_wheel_trains_outside_the_checkout_without_torch(workplace):
+def test_a_built_wheel_trains_outside_the_checkout_without_torch(workplace, optimized):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", workplace], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(workplace.glob("*.whl"))) as wheel:
         wheel.extractall("site")

@@ -33,7 +33,7 @@ class Site:
             "LANG": "C.UTF-8",
             "EASYLAUNCH_CACHE": os.environ["EASYLAUNCH_CACHE"],
             "JAX_PLATFORMS": "cpu",
-            "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+            **{name: os.environ[name] for name in os.environ.keys() & {"XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS"}},
             "GLIBC_TUNABLES": "glibc.malloc.hugetlb=0",
         }
 

@@ -64,7 +64,7 @@ def test_every_packaged_file_loads_and_can_be_copied(name, cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TUNING)
-def test_every_fine_tuning_recipe_learns_its_examples(name, cli, quick_compiles):
+def test_every_fine_tuning_recipe_learns_its_examples(name, cli):
     """From a tiny model, since the recipe's own takes minutes."""
     easylaunch.export(tiny.train("first").run_dir, "base")
     flags = "--model.pretrained base --optimizer.lr 1e-2 --train.steps 24 --model.attention vanilla --run-dir run"
@@ -76,7 +76,7 @@ def test_every_fine_tuning_recipe_learns_its_examples(name, cli, quick_compiles)
 @pytest.mark.parametrize(
     "name", [name for name, path in packaged().items() if path.suffix == ".py" and name not in TUNING]
 )
-def test_every_packaged_recipe_learns(name, cli):
+def test_every_packaged_recipe_learns(name, cli, optimized):
     flags = [
         "--data.path",
         "text.txt",

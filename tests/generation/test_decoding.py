@@ -20,7 +20,6 @@ from easylaunch.generation.settings import sampling_for
 from easylaunch.generation.text import Spelling, Transcript
 from reference import our_logits
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 PROMPTS = [np.random.default_rng(length).integers(256, size=length).tolist() for length in (1, 2, 17, 129, 300, 40)]
 
 

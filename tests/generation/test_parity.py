@@ -20,7 +20,7 @@ def theirs(model, prompt, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_tokens_and_beams_match(family, quick_compiles):
+def test_greedy_tokens_and_beams_match(family):
     import torch
 
     model, stops = save_model(family, "base"), [2, Bytes.eos_id]
@@ -33,10 +33,10 @@ def test_greedy_tokens_and_beams_match(family, quick_compiles):
             found = ours.generate(prompt, max_tokens=40, beams=beams, **penalties).ids
             assert found == theirs(model, prompt, max_new_tokens=40, num_beams=beams, eos_token_id=stops, **penalties)
         lengths.append(len(found))
-    assert max(lengths) > 32  # Past every window.
+    assert max(lengths) > (16 if family == "gpt2" else 32)  # Past every window. GPT-2 has none, and stops sooner.
 
 
-def test_a_real_model_matches():
+def test_a_real_model_matches(optimized):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")

@@ -25,7 +25,7 @@ def job(network):
 
         def make(*arguments, devices=1, **environment):
             commands = [[*network.enter, sys.executable, *words] for words in arguments]
-            environment |= servers.ENVIRONMENT | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+            environment |= servers.ENVIRONMENT
             return stack.enter_context(Job(commands, devices, environment))
 
         yield make

@@ -12,7 +12,7 @@ import tiny
 from easylaunch.hub.tensors import Tensor
 from easylaunch.hub.writing import write_weights
 
-pytestmark = pytest.mark.usefixtures("made", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("made")
 
 
 def test_the_weights_are_the_checkpoints_and_the_card_has_settings_and_metrics():

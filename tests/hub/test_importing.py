@@ -12,7 +12,7 @@ import tiny
 from easylaunch.hub.configs import meaning, read_config, write_config
 from reference import our_model
 
-pytestmark = pytest.mark.usefixtures("made", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("made")
 BASE = {"pretrained": "base"}
 
 

@@ -11,7 +11,7 @@ import easylaunch
 import tiny
 from reference import our_logits
 
-pytestmark = pytest.mark.usefixtures("made", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("made")
 SECTIONS = {
     "model": {"pretrained": "base", "param_dtype": "bfloat16", "attention": "vanilla"},
     "lora": {"rank": 2, "dropout": 0.1, "also_train": r"model\.norm"},

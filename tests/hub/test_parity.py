@@ -17,7 +17,7 @@ from easylaunch.hub.tensors import Tensor
 from easylaunch.objectives.next_token import next_token
 from reference import FAMILIES, IDS, fine_tune, load_model, our_logits, our_model, save_model, their_logits
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.slow
 
 
 def assert_close(ours, theirs):

@@ -16,8 +16,6 @@ from easylaunch.hub.tensors import Tensor
 from easylaunch.models.quantization import FORMATS, codes_of, dequantized, scales_of
 from reference import our_logits, our_model
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def normal_float():
     """From its definition: 8 quantiles above zero and 7 below, out to a share of 1 - (1/30 + 1/32) / 2."""

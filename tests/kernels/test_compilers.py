@@ -16,7 +16,7 @@ from benchmarks.planning import offline, with_compilers
 from easylaunch.parallel.flags import environment_for_compilers
 from easylaunch_kernels import attention
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
 LENGTHS = (2048, 4096, 8192, 16384)
 VOCABULARY = 128_000
 MESH = (2, 2, 1, 2)  # data, fsdp, sequence, tensor

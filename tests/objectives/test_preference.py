@@ -11,7 +11,6 @@ import tiny
 from easylaunch.objectives.preference import log_odds
 from easylaunch.objectives.terms import mean, minimized, terms
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 MODEL = {"attention": "vanilla", "initializer_range": 0.2}
 
 
@@ -57,7 +56,6 @@ def test_the_reference_is_the_starting_policy_before_and_after_a_resume(start):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dpo", "orpo"])
-@pytest.mark.usefixtures("quick_compiles")
 def test_the_curve_is_the_same_on_any_mesh_and_evaluation_the_same_packed(kind, devices):
     common = {"data": toy_pairs(40), "objective": {"type": kind}, "model": MODEL, "optimizer": {"lr": 1e-3}}
     common["lora"] = {"rank": 2, "targets": ["proj", "lm_head"]}

@@ -9,7 +9,7 @@ import tiny
 from benchmarks.plan_cases import flags_of
 from benchmarks.planning import offline, planned, with_compilers
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
 
 
 def check(found, below=float("inf")):

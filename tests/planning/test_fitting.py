@@ -10,7 +10,6 @@ import tiny
 from easylaunch.planning import search
 from easylaunch.training import building
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 SHAPE = {
     "model": {"dropout": 0.1, "num_hidden_layers": 1},
     "data": {"seq_len": 64},
