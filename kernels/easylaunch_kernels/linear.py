@@ -9,9 +9,18 @@ from easylaunch_kernels.target import target
 
 def project(x: Array, weight: Array) -> Array:
     """[..., inputs] by [outputs, inputs]."""
-    if target().platform == "cpu" and x.ndim == 2 and weight.shape[0] > weight.shape[1]:
-        return _widen(x, weight)
+    if target().platform == "cpu" and x.ndim == 2:
+        if len(x) == 1 and len(weight) % 2 == 0 and jax.sharding.get_abstract_mesh().size <= 1:
+            return _in_halves(x, weight)
+        if weight.shape[0] > weight.shape[1]:
+            return _widen(x, weight)
     return jnp.einsum("...i,oi->...o", x, weight)
+
+
+def _in_halves(x: Array, weight: Array) -> Array:
+    """XLA gives a matrix by a vector one thread, which reads memory too slowly. A batch of them gets the pool."""
+    twice = lax.optimization_barrier(jnp.tile(x, (2, 1)))
+    return jnp.einsum("hoi,hi->ho", weight.reshape(2, -1, weight.shape[1]), twice).reshape(1, -1)
 
 
 @jax.custom_vjp
