@@ -141,6 +141,7 @@ def test_gpu_and_tpu_manifests_pass_strict_validation_and_a_bad_one_leaves_nothi
         volumes = { "/data" = { csi = { driver = "gcsfuse.csi.storage.gke.io" } } }
     """)
     cloud = ["--run-dir", f"gs://bucket/{ODD}", "--data.path", "gs://bucket/text.txt", "--submit.image", "train:1"]
+    cloud += ["--train.batch_size", 64]
     for layers in ([], ["--config", "tpu.toml"]):
         words = ["submit", "--config", "recipe.py", "--config", "kubernetes-gpu", *layers, *cloud, "--dry-run"]
         manifests = site.easylaunch(*words).stdout

@@ -49,7 +49,11 @@ def starts():
 
 
 def ending(status):
-    return until(lambda: (found := status())["status"] not in ("queued", "running") and found, 60)
+    def ended():
+        found = status()  # A failure shows at once, and its reason when the watcher has read the log.
+        return found["status"] not in ("queued", "running") and (found["status"] != "failed" or found["note"]) and found
+
+    return until(ended, 60)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from submitted import ODD, TOKEN
 pytestmark = pytest.mark.slow
 
 RUN = f"gs://bucket/{ODD}"
-SLICE = ["--submit.accelerator", "v6e-16", "--submit.spot"]
+SLICE = ["--submit.accelerator", "v6e-16", "--submit.spot", "--force"]  # Its two hosts have one CPU each.
 _COPY = "import sys; from easylaunch.runs.folder import RunFolder as F; {}"
 
 

@@ -78,7 +78,7 @@ class SlurmJob(Target):
     def preview(self) -> str:
         settings, job = self.settings, self.submission
         values = {
-            "easylaunch_files": self._files.location,
+            "export easylaunch_files": self._files.location,
             "directory": job.order["directory"],
             "processes": str(count := settings.nodes * settings.tasks_per_node),
             "max_restarts": str(settings.max_restarts),

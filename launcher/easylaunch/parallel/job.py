@@ -44,7 +44,7 @@ class Job:
 
     def __enter__(self) -> Self:
         if not joined_state() and (member := membership(self.settings)):
-            self.log.is_quiet, stuck = bool(member.index), threading.Event()
+            stuck = threading.Event()
             try:
                 join(member, self.settings, self.log.info, stuck)
             except BaseException as error:

@@ -1,6 +1,7 @@
 # A signal goes to the whole process group. These shells outlast it, to write down each exit status.
 easylaunch_attempt=$(dirname "$0")
 easylaunch_files=$easylaunch_attempt/files
+# shellcheck disable=SC2034 # A lone process meets nobody.
 easylaunch_coordinator=$1
 exec >>"$easylaunch_attempt/${easylaunch_processes[0]}.log" 2>&1 </dev/null
 trap : TERM

@@ -9,10 +9,9 @@ easylaunch_task() { # ATTEMPT COORDINATOR
   [ "$status" = 75 ] || return "$status" # After 75 the others may still be saving, so srun must not kill them.
 }
 
-say() { echo "$(date '+%F %T') $1"; }
+say() { echo "$(date '+%F %T') $*"; }
 give_up() { say "submit.max_restarts is used up."; exit 75; }
 
-export easylaunch_files
 exec >>"$easylaunch_files/logs/job.log" 2>&1 || exit 2
 cd "$directory" || exit 2
 attempt=${SLURM_RESTART_COUNT:-0}
@@ -33,7 +32,8 @@ for ((process = 0; process < processes; process++)); do
   [ "$status" != 0 ] || continue
   is_finished=false
   if [[ -n $status && " $restarted " != *" $status "* ]]; then
-    say "Process $process has exited with $status, so the job is not requeued."
+    say "Process $process has exited with $status, so the job is not requeued." \
+      "$(tail -n 1 "$easylaunch_files/logs/$attempt-$process.log")"
     exit "$status"
   fi
 done
