@@ -127,7 +127,8 @@ def test_no_logits_cross_devices_when_the_vocabulary_is_sharded():
         r"= (.*?) (?:all-gather|all-reduce|all-to-all|reduce-scatter)(?:-start)?\(", compiled("h100")["step"]["hlo"]
     )
     shapes = {shape for result in collectives for shape in re.findall(r"\[([\d,]+)\]", result)}
-    assert {shape for shape in shapes if re.search("64000|128000", shape)} <= {"64000,256", "64000,512"}
+    wide = {frozenset(shape.split(",")) for shape in shapes if re.search("64000|128000", shape)}
+    assert wide <= {frozenset(["64000", "256"]), frozenset(["64000", "512"])}  # The head's shards, either way round.
 
 
 def test_a_spread_sequence_gets_flash_if_the_heads_divide_and_else_the_ring():

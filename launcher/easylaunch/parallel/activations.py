@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 ROWS = "fsdp"
@@ -31,9 +32,14 @@ def token_spec(rows: int, length: int, width: int) -> PartitionSpec:
 
 
 def gathered(columns: jax.Array, axes: tuple[str, ...]) -> jax.Array:
-    """The whole matrix, inside `per_shard`. Left to the compiler, its gradient would be summed whole and in float32."""
-    # Without the barrier, a TPU's compiler fails as it moves that sum out of the loop over micro-batches.
-    return jax.lax.all_gather(jax.lax.optimization_barrier(columns), axes, axis=1, tiled=True)
+    """All the columns, inside `per_shard`. Left to the compiler, its gradient would be summed whole and in float32."""
+
+    def gather(own: jax.Array) -> jax.Array:
+        # Without the barrier, a TPU's compiler fails as it moves that sum out of the loop over micro-batches.
+        return jax.lax.all_gather(jax.lax.optimization_barrier(own), axes, axis=1, tiled=True)
+
+    rows = PartitionSpec(usable(FEATURES, len(columns)))  # Unless told, the compiler would gather these as well.
+    return jnp.asarray(per_shard(gather, (rows,), rows)(columns))
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
