@@ -1,5 +1,6 @@
 """The files in tests/cases, against values that transformers gave on torch for SmolLM2-135M-Instruct."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -7,8 +8,9 @@ import pytest
 
 import easylaunch
 import tiny
+from easylaunch.data.tokenizer import load_tokenizer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
 
 CASES = Path(tiny.TINY).with_name("cases")
 EXPECTED = json.loads((CASES / "expected.json").read_text())
@@ -26,7 +28,8 @@ def rows_of(file, packing):
 
 
 @pytest.mark.parametrize("kind", ["chat", "single", "pairs"])
-def test_each_form_of_a_case_gives_the_same_rows(kind):
+def test_each_form_of_a_case_gives_the_same_rows(kind, monkeypatch):
+    monkeypatch.setattr("easylaunch.data.tokenizer.load_tokenizer", functools.cache(load_tokenizer))
     files = sorted(CASES.glob(f"{kind}.*"))
     assert len(files) > 1
     for packing in (True, False):
