@@ -53,6 +53,7 @@ def changes(saved: dict[str, Any], config: Any) -> list[Change]:
 
 
 def _saved(saved: Any, setting: Setting) -> Any:
+    saved = {setting.key[0]: {}} | saved if setting.key[1:] else saved  # A release may add a whole section.
     for name in setting.key[:-1]:
         if not isinstance(saved := saved.get(name), dict):
             return "none"
