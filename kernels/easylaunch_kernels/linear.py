@@ -7,10 +7,10 @@ from jax import Array, lax
 from easylaunch_kernels.target import target
 
 
-def project(x: Array, weight: Array) -> Array:
-    """[..., inputs] by [outputs, inputs]."""
+def project(x: Array, weight: Array, is_computed: bool = False) -> Array:
+    """[..., inputs] by [outputs, inputs]. A weight that `is_computed` is left for XLA to fuse into the product."""
     if target().platform == "cpu" and x.ndim == 2:
-        if len(x) == 1 and len(weight) % 2 == 0 and jax.sharding.get_abstract_mesh().size <= 1:
+        if len(x) == 1 and not is_computed and len(weight) % 2 == 0 and jax.sharding.get_abstract_mesh().size <= 1:
             return _in_halves(x, weight)
         if weight.shape[0] > weight.shape[1]:
             return _widen(x, weight)

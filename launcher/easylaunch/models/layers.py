@@ -31,11 +31,11 @@ def _normal(shape: tuple[int, ...], std: float, dtype: Any, rngs: nnx.Rngs) -> n
     return nnx.Param((std * jax.random.normal(rngs.params(), shape)).astype(dtype))
 
 
-def _times(x: Array, weight: Array) -> Array:
+def _times(x: Array, weight: Array, is_computed: bool = False) -> Array:
     # As one matrix of tokens: with two axes to sum over, the weight's gradient would cost a transposed copy.
     # Two axes that are both sharded cannot be joined.
     tokens = x if usable(TOKENS) else x.reshape(-1, x.shape[-1])
-    return project(tokens, weight.astype(x.dtype)).reshape(*x.shape[:-1], -1)
+    return project(tokens, weight.astype(x.dtype), is_computed).reshape(*x.shape[:-1], -1)
 
 
 class Adaptation(NamedTuple):
@@ -90,7 +90,9 @@ class Linear(Adaptable):
         """`keys` switch an adapter's dropout on."""
         if format := self.format:  # The backward pass unpacks the weight again, so that it is never kept.
             gathers = target().platform != "tpu"
-            product = jax.checkpoint(lambda x, *packed: _times(x, dequantized(packed[0], packed[1], format, gathers)))
+            product = jax.checkpoint(
+                lambda x, *packed: _times(x, dequantized(packed[0], packed[1], format, gathers), is_computed=True)
+            )
             out = product(x, self.weight_codes[...], self.weight_scales[...])
         else:
             out = _times(x, self.weight[...])
