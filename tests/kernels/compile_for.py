@@ -59,8 +59,8 @@ def step(devices, **settings):
     }
 
 
-def kernel(devices, length=1000, size=128, dtype="bfloat16", **options):
-    """The scratch memory of a forward and a backward pass."""
+def traced_kernel(length=1000, size=128, dtype="bfloat16", **options):
+    """A forward and a backward pass."""
 
     def total(q, k, v, segments):
         return attention(q, k, v, segments=segments, **options).astype("float32").sum()
@@ -69,8 +69,20 @@ def kernel(devices, length=1000, size=128, dtype="bfloat16", **options):
         *(jax.ShapeDtypeStruct((4, length, heads, size), dtype) for heads in (12, 4, 4)),
         jax.ShapeDtypeStruct((4, length), "int32"),
     ]
+    return jax.jit(jax.grad(total, (0, 1, 2))).trace(*shapes)
+
+
+def kernel(devices, **options):
+    """Its scratch memory."""
     with jax.set_mesh(jax.sharding.Mesh(np.array(devices[:1]), ("one",))):
-        return jax.jit(jax.grad(total, (0, 1, 2))).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+        return traced_kernel(**options).lower().compile().memory_analysis().temp_size_in_bytes
+
+
+def lowered_for_tpu(devices, **options):
+    """This needs no libtpu."""
+    device = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("one",), abstract_device=device)):
+        return traced_kernel(**options).lower(lowering_platforms=("tpu",)).as_text()
 
 
 def cudnn(devices, **settings):

@@ -9,12 +9,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import pytest
 
 from benchmarks.planning import offline, with_compilers
 from easylaunch.parallel.flags import environment_for_compilers
-from easylaunch_kernels import attention
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
 LENGTHS = (2048, 4096, 8192, 16384)
@@ -29,7 +27,7 @@ def growth(backend):
     return {str(length): ("kernel", {"length": length, "backend": backend}) for length in LENGTHS}
 
 
-def variants(backend):
+def variants(backend, job="kernel"):
     options = [
         {"size": 32, "window": 300, "soft_cap": 30.0},
         {"size": 80, "causal": False, "dtype": "float32"},
@@ -37,12 +35,13 @@ def variants(backend):
         {"size": 256, "dtype": "float32"},
         {"length": 1},
     ]
-    return {f"variant {number}": ("kernel", {**one, "backend": backend}) for number, one in enumerate(options)}
+    return {f"variant {number}": (job, {**one, "backend": backend}) for number, one in enumerate(options)}
 
 
 JOBS = {
     "cpu": {
         **growth("blockwise"),
+        **variants("splash", "lowered_for_tpu"),
         "large": ("step", {"mesh": (1, 1, 1, 1), "vocab_size": VOCABULARY, "hidden_size": 64}),
     },
     "h100": {
@@ -90,19 +89,9 @@ def test_other_masks_head_sizes_and_number_types_compile(hardware):
     assert [name for name in compiled(hardware) if "variant" in name] == list(variants(""))
 
 
-@pytest.mark.parametrize("options", [options for _, options in variants("splash").values()])
-def test_splash_lowers_without_libtpu(options):
-    options = {"length": 1000, "size": 128, "dtype": "bfloat16"} | options
-    length, size, dtype = (options.pop(key) for key in ("length", "size", "dtype"))
-
-    def total(q, k, v, segments):
-        return attention(q, k, v, segments=segments, **options).astype("float32").sum()
-
-    shapes = [jax.ShapeDtypeStruct((4, length, heads, size), dtype) for heads in (12, 4, 4)]
-    device = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("one",), abstract_device=device)):
-        traced = jax.jit(jax.grad(total, (0, 1, 2))).trace(*shapes, jax.ShapeDtypeStruct((4, length), "int32"))
-        assert traced.lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call") == 3
+@pytest.mark.parametrize("variant", variants("splash"))
+def test_splash_lowers_without_libtpu(variant):
+    assert compiled("cpu")[variant].count("@tpu_custom_call") == 3
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "h100", V5E])
