@@ -1,8 +1,19 @@
-"""Attention and loss kernels for JAX. They know nothing of easylaunch."""
+"""Attention, loss and scan kernels for JAX. They know nothing of easylaunch."""
 
 from easylaunch_kernels.backends import register_backend
 from easylaunch_kernels.dispatch import attention
 from easylaunch_kernels.loss import CrossEntropy, cross_entropy, token_log_probs
+from easylaunch_kernels.scans import selective_scan, wkv_scan
 from easylaunch_kernels.scores import Scoring, Tuning
 
-__all__ = ["CrossEntropy", "Scoring", "Tuning", "attention", "cross_entropy", "register_backend", "token_log_probs"]
+__all__ = [
+    "CrossEntropy",
+    "Scoring",
+    "Tuning",
+    "attention",
+    "cross_entropy",
+    "register_backend",
+    "selective_scan",
+    "token_log_probs",
+    "wkv_scan",
+]

@@ -5,12 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 from easylaunch.config.fields import Execution, Fixed, Settings, Tunable, replace
 from easylaunch.context import Context
-from easylaunch.data.settings import Chat, ChatSource, Mix, Preference, PreferenceSource, Synthetic, Text, TextSource
+from easylaunch.data.settings import (
+    Chat,
+    ChatSource,
+    ImagePairs,
+    Mix,
+    Preference,
+    PreferenceSource,
+    Synthetic,
+    Text,
+    TextSource,
+)
 from easylaunch.errors import ConfigError, DataError, Error, RunError, StorageError, TrainingError, UsageError
 from easylaunch.jobs.settings import SSH, Kubernetes, Local, Slurm, TpuVm
 from easylaunch.loading import load_config
-from easylaunch.models.settings import Lora, RopeScaling, Transformer
-from easylaunch.objectives.settings import DPO, ORPO, NextToken
+from easylaunch.models.settings import RWKV, ImageTransformer, Lora, Mamba, RopeScaling, Transformer, VisionLanguage
+from easylaunch.objectives.settings import DPO, ORPO, Flow, NextToken
 from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon, Optimizer
 from easylaunch.optim.schedulers import Constant, Cosine, Linear, Scheduler, Sqrt
 from easylaunch.parallel.settings import Distributed, Mesh
@@ -22,6 +32,7 @@ if TYPE_CHECKING:
     from easylaunch.data.rows import Data
     from easylaunch.generation.model import Model
     from easylaunch.generation.opening import load
+    from easylaunch.generation.painting import Painter
     from easylaunch.generation.text import Reply
     from easylaunch.hub.exporting import export
     from easylaunch.launch import Result, resume, train
@@ -33,6 +44,7 @@ if TYPE_CHECKING:
 _ON_DEMAND = {
     "Data": "data.rows",
     "Model": "generation.model",
+    "Painter": "generation.painting",
     "Reply": "generation.text",
     "Result": "launch",
     "Run": "training.run",
@@ -45,13 +57,79 @@ _ON_DEMAND = {
 }
 
 __all__ = [
-    "DPO", "EMA", "ORPO", "SGD", "SSH", "Adafactor", "AdamW", "Chat", "ChatSource", "Checkpoint", "Config",
-    "ConfigError", "Constant", "Context", "Cosine", "Data", "DataError", "Distributed", "EarlyStopping", "Error",
-    "Eval", "Execution", "Fixed", "Kubernetes", "Linear", "Lion", "Local", "Logging", "Lora", "Mesh", "Mix", "Model",
-    "Muon", "NextToken", "Optimizer", "Preference", "PreferenceSource", "Reply", "Result", "RopeScaling", "Run",
-    "RunError", "Samples", "Scheduler", "Settings", "Slurm", "Sqrt", "State", "StorageError", "Synthetic", "Text",
-    "TextSource", "TpuVm", "Train", "TrainingError", "Transformer", "Tunable", "UsageError", "Wandb", "evaluate",
-    "export", "load", "load_config", "replace", "resume", "train",
+    "DPO",
+    "EMA",
+    "ORPO",
+    "RWKV",
+    "SGD",
+    "SSH",
+    "Adafactor",
+    "AdamW",
+    "Chat",
+    "ChatSource",
+    "Checkpoint",
+    "Config",
+    "ConfigError",
+    "Constant",
+    "Context",
+    "Cosine",
+    "Data",
+    "DataError",
+    "Distributed",
+    "EarlyStopping",
+    "Error",
+    "Eval",
+    "Execution",
+    "Fixed",
+    "Flow",
+    "ImagePairs",
+    "ImageTransformer",
+    "Kubernetes",
+    "Linear",
+    "Lion",
+    "Local",
+    "Logging",
+    "Lora",
+    "Mamba",
+    "Mesh",
+    "Mix",
+    "Model",
+    "Muon",
+    "NextToken",
+    "Optimizer",
+    "Painter",
+    "Preference",
+    "PreferenceSource",
+    "Reply",
+    "Result",
+    "RopeScaling",
+    "Run",
+    "RunError",
+    "Samples",
+    "Scheduler",
+    "Settings",
+    "Slurm",
+    "Sqrt",
+    "State",
+    "StorageError",
+    "Synthetic",
+    "Text",
+    "TextSource",
+    "TpuVm",
+    "Train",
+    "TrainingError",
+    "Transformer",
+    "Tunable",
+    "UsageError",
+    "VisionLanguage",
+    "Wandb",
+    "evaluate",
+    "export",
+    "load",
+    "load_config",
+    "replace",
+    "resume",
+    "train",
 ]  # fmt: skip
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from easylaunch.caches import cache_root
-from easylaunch.models.settings import Transformer
+from easylaunch.models.settings import Network
 from easylaunch.parallel.hosts import Hosts
 from easylaunch.reporting.log import Log
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from flax import nnx
     from jax.sharding import Mesh
 
+    from easylaunch.data.rows import Data
     from easylaunch.data.tokenizer import Tokenizer
     from easylaunch.hub.pretrained import Pretrained
     from easylaunch.parallel.layout import Layout
@@ -51,6 +52,8 @@ class Context:
     revisions: dict[str, str] = field(default_factory=dict)
     """The commit of each hub data set that is streamed. A resume keeps to those."""
 
+    data: "Data" = field(init=False)
+    """The rows to train and to evaluate on."""
     rngs: "nnx.Rngs" = field(init=False)
     """For a model's initial weights."""
     layout: "Layout" = field(init=False)
@@ -89,7 +92,7 @@ class Context:
     @cached_property
     def pretrained(self) -> "Pretrained | None":
         model = self.config.model
-        if not isinstance(model, Transformer) or not model.pretrained:
+        if not isinstance(model, Network) or not model.pretrained:
             return None
         from easylaunch.hub.pretrained import open_pretrained, reopen
 
@@ -101,10 +104,8 @@ class Context:
     def tokenizer(self) -> "Tokenizer":
         from easylaunch.data.tokenizer import load_tokenizer
 
-        if self.saved_tokenizer:
-            return load_tokenizer(str(self.saved_tokenizer))
-        name = (
-            getattr(self.config.data, "tokenizer", None) or (self.pretrained and self.pretrained.tokenizer) or "bytes"
-        )
-        is_models = name == getattr(self.config.model, "pretrained", None)
-        return load_tokenizer(name, self.config.model.revision if is_models else None)
+        model, named = self.config.model, getattr(self.config.data, "tokenizer", None)
+        name = str(self.saved_tokenizer or named or (self.pretrained and self.pretrained.tokenizer) or "bytes")
+        tokenizer = load_tokenizer(name, model.revision if name == getattr(model, "pretrained", None) else None)
+        tokenizer.add_special(model.special_tokens if isinstance(model, Network) else ())
+        return tokenizer

@@ -11,10 +11,9 @@ from easylaunch.config.tree import with_value
 from easylaunch.config.units import is_url
 from easylaunch.config.values import Words, coerce, plain
 from easylaunch.data.recognition import first_row, kind_of_row
-from easylaunch.data.settings import Locations, Mix, Preference
+from easylaunch.data.settings import ImagePairs, Locations, Mix, Preference
 from easylaunch.errors import ConfigError
-from easylaunch.hub.families import SHAPE
-from easylaunch.models.settings import Transformer
+from easylaunch.models.settings import KINDS, ImageTransformer, ModelName, Network, Transformer
 from easylaunch.schema import Config
 
 
@@ -43,7 +42,10 @@ def implied_types(layers: list[Entry]) -> Entry:
     """A lowest layer. Types decide which keys there are, so they are needed before the merge."""
     names = [str(name) for table in entries(layers, "data", "sources") for name in table.table or {}]
     data, kinds = dict[str, Any](), [last_given(layers, "data", "type")]
-    if kinds[0] is None and (kind := "mix" if names else _kind_of_data(layers, "data")):
+    makes_images = _is(model := last_given(layers, "model", "type"), "image", ImageTransformer)
+    if kinds[0] is None and (
+        kind := "image_pairs" if makes_images else "mix" if names else _kind_of_data(layers, "data")
+    ):
         data["type"] = kinds[0] = kind
     for name in names if _is(kinds[0], "mix", Mix) else ():
         kinds.append(last_given(layers, "data", "sources", name, "type"))
@@ -51,6 +53,9 @@ def implied_types(layers: list[Entry]) -> Entry:
             kinds[-1] = _kind_of_data(layers, "data", "sources", name) or "text"
             data.setdefault("sources", {})[name] = {"type": kinds[-1]}
     implied = {"data": data} if data else {}
+    if _is(kinds[0], "image_pairs", ImagePairs):
+        implied |= {"model": {"type": "image"}} if model is None else {}
+        implied |= {"objective": {"type": "flow"}} if last_given(layers, "objective", "type") is None else {}
     if any(_is(one, "preference", Preference) for one in kinds) and last_given(layers, "objective", "type") is None:
         implied["objective"] = {"type": "dpo"}
     return from_object(implied, lambda key: Source(note="the data"))
@@ -58,7 +63,7 @@ def implied_types(layers: list[Entry]) -> Entry:
 
 def _is(kind: Any, name: str, cls: type) -> bool:
     kind = " ".join(kind) if isinstance(kind, Words) else kind
-    return issubclass(kind, cls) if isinstance(kind, type) else str(kind).lower() == name
+    return issubclass(kind, cls) if isinstance(kind, type) else str(kind).lower().replace("-", "_") == name
 
 
 def _kind_of_data(layers: list[Entry], *section: str) -> str | None:
@@ -75,10 +80,32 @@ def _kind_of_data(layers: list[Entry], *section: str) -> str | None:
     return kind_of_row(first and first_row(first, named), named)
 
 
+class OtherType(ConfigError):
+    """The pretrained model is of another type than the config's."""
+
+
+def with_pretrained_type(layers: list[Entry], error: ConfigError) -> list[Entry]:
+    """With the pretrained model's type just beneath the layer that names it. Raises `error` if that is no cure."""
+    from easylaunch.hub.pretrained import open_pretrained
+
+    written = {str(name).replace("-", "_") for table in entries(layers, "model") for name in table.table or {}}
+    others = {name for kind in KINDS.values() for name in fields_of(kind)} - fields_of(Transformer).keys()
+    at = max((n for n, one in enumerate(layers) if last_given([one], "model", "pretrained") is not None), default=None)
+    if at is None or last_given(layers[at:], "model", "type") or not (written & others or isinstance(error, OtherType)):
+        raise error
+    keys = {"pretrained": ModelName, "revision": str | None, "ignore_options": tuple[str, ...] | None}
+    try:
+        name, revision, ignored = (coerce(last_given(layers, "model", key), hint) for key, hint in keys.items())
+    except ValueError:
+        raise error from None
+    base = open_pretrained(name, revision, ignored or ())
+    return [*layers[:at], from_object({"model": {"type": base.shape.kind}}, lambda _: Source(note=name)), *layers[at:]]
+
+
 def add_pretrained(resolved: Resolved[Config]) -> None:
     """Fills in the shape and the tokenizer. They count as not set, so they follow if the model is changed."""
     model = resolved.config.model
-    if not isinstance(model, Transformer) or not model.pretrained:
+    if not isinstance(model, Network) or not model.pretrained:
         return
     from easylaunch.hub.configs import contradictions
     from easylaunch.hub.pretrained import open_pretrained
@@ -86,11 +113,14 @@ def add_pretrained(resolved: Resolved[Config]) -> None:
     if model.revision and (model.pretrained.startswith("/") or is_url(model.pretrained)):
         raise ConfigError("model.revision is for a model on the hub. Remove it; a run's step is named as RUN@STEP.")
     base = open_pretrained(model.pretrained, model.revision, model.ignore_options)
-    shape = with_value(base.shape, ("vocab_size",), (base.shape.vocab_size or 0) + model.new_tokens)
-    source = Source(note=base.name)
-    if wrong := contradictions(model, shape) + ["family"] * (model.family not in (None, shape.family)):
+    shape = with_value(base.shape, ("vocab_size",), (base.shape.vocab_size or 0) + getattr(model, "new_tokens", 0))
+    if shape.kind != model.kind:
+        raise OtherType(f"model.type is {model.kind}, but model.pretrained is a {shape.kind}. Set that, or no type.")
+    source, family = Source(note=base.name), getattr(model, "family", None)
+    if wrong := contradictions(model, shape) + ["family"] * (family not in (None, getattr(shape, "family", None))):
         raise ConfigError(*(_contradiction(resolved, key, shape) for key in wrong))
-    values = {("model", key): getattr(shape, key) for key in (*SHAPE, "family")}
+    keys = [*shape.shape_keys, *(key for key in shape.inherited_keys if key not in given(model))]
+    values = {("model", key): getattr(shape, key) for key in keys}
     if "tokenizer" in fields_of(type(resolved.config.data)) and "tokenizer" not in given(resolved.config.data):
         values["data", "tokenizer"] = base.tokenizer or "bytes"
         if not base.tokenizer:
@@ -101,7 +131,7 @@ def add_pretrained(resolved: Resolved[Config]) -> None:
             resolved.history.setdefault(key, []).insert(0, Given(value, source))
 
 
-def _contradiction(resolved: Resolved[Config], key: str, shape: Transformer) -> str:
+def _contradiction(resolved: Resolved[Config], key: str, shape: Network) -> str:
     model, history = resolved.config.model, resolved.history
     source = next(found[-1].source for name, found in history.items() if name[:2] == ("model", key))
     mine, theirs = (toml_value(plain(asdict(one)[key])) for one in (model, shape))

@@ -13,7 +13,7 @@ from easylaunch.config.merge import Resolved, merge
 from easylaunch.config.tree import with_value
 from easylaunch.config.values import Words
 from easylaunch.errors import ConfigError
-from easylaunch.implied import add_pretrained, implied_types, last_given
+from easylaunch.implied import add_pretrained, implied_types, last_given, with_pretrained_type
 from easylaunch.models.settings import AttentionName
 from easylaunch.runs.folder import RunFolder
 from easylaunch.schema import Config
@@ -44,7 +44,11 @@ def resolve(
     layers += [from_object({} if overrides is None else overrides), from_flags(list(flags))]
     layers.insert(saved, from_object(beneath or {}))
     is_complete = saved and last_given(layers[1:], "model", "pretrained") is None
-    resolved = merge(Config, [implied_types(layers), *layers], None if is_complete else add_pretrained)
+    try:
+        resolved = merge(Config, [implied_types(layers), *layers], None if is_complete else add_pretrained)
+    except ConfigError as error:
+        layers = with_pretrained_type(layers, error)
+        resolved = merge(Config, [implied_types(layers), *layers], add_pretrained)
     if resolved.config.run_dir is None:
         stems = "-".join(re.sub(r"[^\w.-]+", "_", Path(x).stem) for x in names if isinstance(x, str))[:100] or "run"
         run_dir = os.path.abspath(os.path.join("runs", f"{stems}-{digest(resolved.config)}"))

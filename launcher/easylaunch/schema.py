@@ -6,23 +6,32 @@ from typing import Annotated, Any
 
 from easylaunch.config.fields import Bounds, Execution, Kinds, Role, Settings, given
 from easylaunch.config.units import PathText
-from easylaunch.data.settings import BYTES_SIZE, Chat, Files, Mix, Preference, Synthetic, Text
+from easylaunch.data.settings import BYTES_SIZE, Chat, Files, ImagePairs, Mix, Preference, Synthetic, Text
 from easylaunch.jobs.settings import SSH, Kubernetes, Local, Slurm, TpuVm
-from easylaunch.models.settings import Lora, Transformer
-from easylaunch.objectives.settings import DPO, ORPO, NextToken
+from easylaunch.models.settings import KINDS, RWKV, ImageTransformer, Lora, Mamba, Network, Transformer
+from easylaunch.objectives.settings import DPO, ORPO, Flow, NextToken
 from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon
 from easylaunch.optim.schedulers import Constant, Cosine, Linear, Sqrt
 from easylaunch.parallel.settings import Distributed, Mesh
 from easylaunch.reporting.settings import Logging
 from easylaunch.training.settings import EMA, Checkpoint, EarlyStopping, Eval, Samples, Train
 
-MODELS = Kinds({"transformer": Transformer})
+MODELS = Kinds(KINDS)
 OPTIMIZERS = Kinds(
     {"adamw": AdamW, "muon": Muon, "adafactor": Adafactor, "lion": Lion, "sgd": SGD}, ("create", "lr"), Role.FIXED
 )
 SCHEDULERS = Kinds({"cosine": Cosine, "linear": Linear, "sqrt": Sqrt, "constant": Constant})
-DATA = Kinds({"text": Text, "chat": Chat, "preference": Preference, "mix": Mix, "synthetic": Synthetic})
-OBJECTIVES = Kinds({"lm": NextToken, "dpo": DPO, "orpo": ORPO})
+DATA = Kinds(
+    {
+        "text": Text,
+        "chat": Chat,
+        "preference": Preference,
+        "mix": Mix,
+        "image_pairs": ImagePairs,
+        "synthetic": Synthetic,
+    }
+)
+OBJECTIVES = Kinds({"lm": NextToken, "dpo": DPO, "orpo": ORPO, "flow": Flow})
 HOOKS = Kinds({"early_stopping": EarlyStopping, "ema": EMA, "samples": Samples})
 TARGETS = Kinds({"local": Local, "ssh": SSH, "slurm": Slurm, "tpu_vm": TpuVm, "kubernetes": Kubernetes})
 
@@ -46,7 +55,7 @@ class Config(Settings):
     data: Annotated[Any, DATA] = field(default_factory=Text)
     """What is trained and evaluated on."""
     objective: Annotated[Any, OBJECTIVES] = field(default_factory=NextToken)
-    """What is minimized. By default dpo for preference data, and else lm."""
+    """What is minimized. By default dpo for preference data, flow for image_pairs, and else lm."""
     lora: Lora = field(default_factory=Lora)
     mesh: Execution[Mesh] = field(default_factory=Mesh)
     train: Train = field(default_factory=Train)
@@ -69,6 +78,9 @@ class Config(Settings):
         sources = self.data.members() if isinstance(self.data, Mix) else {"": self.data}
         has_pairs = any(isinstance(source, Preference) for source in sources.values())
         needs_pairs = isinstance(self.objective, DPO | ORPO)
+        yield from self._image_problems()
+        if isinstance(self.model, Mamba | RWKV) and self.mesh.sequence != 1:
+            yield f"mesh.sequence cannot split {self.model.kind}'s tokens, which come in turn. Use fsdp or tensor."
         if has_pairs and isinstance(self.objective, NextToken):
             yield "objective.type lm would train on the rejected answers too. Use dpo or orpo."
         if needs_pairs and not has_pairs and isinstance(self.data, Files | Mix | Synthetic):
@@ -81,6 +93,18 @@ class Config(Settings):
             length, longest = getattr(self.data, "seq_len", 0), getattr(self.model, "max_position_embeddings", None)
             if longest and length > longest:
                 yield f"data.seq_len {length} is past the model's {longest} learned positions. Lower it."
+
+    def _image_problems(self) -> Iterator[str]:
+        """Of the built-in parts, the three for making images go only with each other."""
+        parts: dict[str, tuple[Any, Any, Any]] = {
+            "model.type image": (self.model, ImageTransformer, Network),
+            "data.type image_pairs": (self.data, ImagePairs, tuple(DATA.built_in.values())),
+            "objective.type flow": (self.objective, Flow, tuple(OBJECTIVES.built_in.values())),
+        }
+        present = [name for name, (part, own, _) in parts.items() if isinstance(part, own)]
+        absent = [name for name, (part, _, known) in parts.items() if name not in present and isinstance(part, known)]
+        if present and absent:
+            yield f"{present[0]} needs {' and '.join(absent)}. Set that, or change the type."
 
     def training_problems(self) -> Iterator[str]:
         """Faults that matter to training alone: such a config can still be printed or evaluated."""

@@ -7,6 +7,7 @@ from benchmarks import (
     importing,
     kernels,
     lora,
+    pictures,
     planning,
     quantization,
     saving,
@@ -22,6 +23,8 @@ from easylaunch.diagnosis.machine import attached
 arguments: argparse.Namespace
 flags: list[str]
 others: dict[str, Callable[[], None]] = {
+    "shapes": pictures.shapes,
+    "edits": pictures.edits,
     "kernels": kernels.measure,
     "data": data.measure,
     "streams": streams.measure,

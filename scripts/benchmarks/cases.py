@@ -17,11 +17,12 @@ class Case(NamedTuple):
     sizes: tuple[int, ...]
     batch_size: int
     seq_len: int
+    kind: str = "transformer"
 
     @property
     def shape(self) -> dict[str, Any]:
-        """An untied Llama, in the names that easylaunch and transformers share."""
-        return dict(zip(_KEYS, self.sizes, strict=True))
+        """In the names that easylaunch and transformers share. A transformer is a Llama."""
+        return dict(zip(_KEYS, self.sizes, strict=False)) | {"tie_word_embeddings": False}
 
 
 CASES = {
@@ -29,5 +30,7 @@ CASES = {
     "long": Case((8192, 256, 1024, 4, 4, 2), 1, 2048),
     "wide": Case((16384, 512, 1408, 2, 8, 8), 2, 512),
     "deep": Case((4096, 192, 512, 12, 6, 2), 8, 128),
+    "mamba": Case((8192, 256, 512, 4), 4, 128, "mamba"),
+    "rwkv": Case((8192, 256, 1024, 4), 8, 256, "rwkv"),
     "1b": Case((32000, 2048, 5632, 22, 16, 4), 4, 2048),
 }

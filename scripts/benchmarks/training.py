@@ -38,6 +38,7 @@ def _commands(name: str, flags: list[str], peers: dict[str, str | None]) -> dict
     case = CASES[name]
     settings = {
         **{f"model.{key}": value for key, value in case.shape.items()},
+        "model.type": case.kind,
         "model.remat": "none",  # As the peers have it, and as "auto" does on a CPU.
         "data.type": "synthetic",
         "data.seq_len": case.seq_len,

@@ -11,7 +11,7 @@ from easylaunch.config.code import importable
 from easylaunch.config.fields import Bounds
 from easylaunch.config.units import Count
 from easylaunch.context import Context
-from easylaunch.data.settings import Examples, Files, Mix, Text
+from easylaunch.data.settings import Examples, Files, ImagePairs, Mix, Text
 from easylaunch.errors import ConfigError
 from easylaunch.reporting.log import Log
 
@@ -57,8 +57,12 @@ def _described(settings: Any, context: Context) -> dict[str, dict[str, str]]:
     from easylaunch.data import examples, text
     from easylaunch.data.statistics import describe, describe_examples
 
-    if getattr(settings, "streaming", False):
-        return {"stream": {name: f"{value:,}" for name, value in settings.create(context).notes.items()}}
+    if (streams := getattr(settings, "streaming", False)) or isinstance(settings, ImagePairs):
+        return {
+            "stream" if streams else "images": {
+                name: f"{value:,}" for name, value in settings.create(context).notes.items()
+            }
+        }
     if isinstance(settings, Examples):
         return {name: describe_examples(part) for name, part in examples.parts(settings, context).items()}
     found = text.parts(_text(settings), context)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,15 +12,15 @@ from easylaunch.cli.arguments import Layers, Positional
 from easylaunch.config.fields import Verbatim, fields_of, given
 from easylaunch.config.units import Count, PathText
 from easylaunch.errors import DataError, UsageError
-from easylaunch.generation.settings import Sampling, sampling_for
+from easylaunch.generation.settings import Illustrated, Painting, Sampling, sampling_for
 
 if TYPE_CHECKING:
     from easylaunch.generation.model import Model
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generate(Sampling):
-    """Write with a model. With no prompt, it chats. The model's generation config goes ahead of the defaults shown."""
+class Generate(Painting, Sampling):
+    """Write text or images. With no prompt, it chats. A model's generation config goes ahead of the defaults shown."""
 
     layers: Layers
     model: Positional[str]
@@ -28,6 +29,12 @@ class Generate(Sampling):
     """The reply is streamed to standard output. A model with a chat template takes this as the user's turn."""
     prompts: PathText | None = None
     """A JSON Lines file whose rows have `prompt` or `messages`. Each is printed again, with its `completion`."""
+    image: tuple[PathText, ...] = ()
+    """An image to put before the prompt, once for each; or the source, for a model that makes images."""
+    out: PathText | None = None
+    """Images: a .png file, or a folder, where they get the next free numbers. By default, images."""
+    count: Count = 1
+    """Images: how many to make for each prompt."""
     system: Verbatim | None = None
     """A system turn to put first."""
     raw: bool = False
@@ -38,7 +45,7 @@ class Generate(Sampling):
     """How many of the file's prompts are written at once."""
 
     def __call__(self) -> None:
-        from easylaunch.generation.opening import chats, find, open_writer
+        from easylaunch.generation.opening import chats, find, makes_images, open_writer
         from easylaunch.reporting.log import Log
 
         options = {key: getattr(self, key) for key in given(self) if key in fields_of(Sampling)}
@@ -47,16 +54,32 @@ class Generate(Sampling):
             raise UsageError("--prompt and --prompts are both given. Leave out one.")
         if self.logprobs is not None and not self.prompts:
             raise UsageError("--logprobs are printed as JSON, with the rows of a file. Add --prompts FILE.")
-        rows = _rows(self.prompts) if self.prompts else {}
+        if self.image and self.prompts:
+            raise UsageError("--image goes with --prompt. In the file of --prompts, give each row its `image`.")
         source = find(self.model, self.context, self.layers.files, self.layers.flags)
+        for_images = {*fields_of(Painting), "out", "count"}
+        for_text = {*fields_of(Sampling), "system", "raw"}
+        if idle := sorted({*given(self)} & (for_text - for_images if makes_images(source) else for_images - for_text)):
+            makes = "images" if makes_images(source) else "text"
+            raise UsageError(
+                f"--{idle[0].replace('_', '-')} has no effect on a model that makes {makes}. Leave it out."
+            )
+        if makes_images(source):
+            from easylaunch.cli.painting import paint
+
+            return paint(self, source)
+        rows = _rows(self.prompts) if self.prompts else {}
         from easylaunch.generation.model import Model
         from easylaunch.training.compiling import persistent_cache
 
         with Log(debug=source.resolved.config.debug) as log, persistent_cache():
             writer = open_writer(source, log)
-            model, is_chat = Model(writer, self.batch_size), chats(source, writer) and not self.raw
-            if self.system is not None and not is_chat:
-                raise UsageError("--system needs a chat template. Set --data.chat_template, and leave out --raw.")
+            model, is_chat = (
+                Model(writer, self.batch_size, os.path.dirname(self.prompts or "")),
+                chats(source, writer) and not self.raw,
+            )
+            if not is_chat and (flag := "--image" if self.image else None if self.system is None else "--system"):
+                raise UsageError(f"{flag} needs a chat template. Set --data.chat_template, and leave out --raw.")
             turns = [{"role": "system", "content": self.system}] * (self.system is not None) if is_chat else None
             if self.prompts:
                 prompts = {where: _prompt_of(row, turns) for where, row in rows.items()}
@@ -64,9 +87,9 @@ class Generate(Sampling):
                     fields = {key: value for key, value in dataclasses.asdict(reply).items() if value is not None}
                     print(_json(row | {"completion": fields.pop("text"), **fields}), flush=True)
             elif self.prompt is not None:
-                _stream(model, _prompt_of({"prompt": self.prompt}, turns), options)
+                _stream(model, _prompt_of({"prompt": self.prompt, "images": list(self.image)}, turns), options)
             else:
-                _converse(model, turns, options)
+                _converse(model, turns, list(self.image), options)
 
 
 def _rows(path: str) -> dict[str, dict[str, Any]]:
@@ -92,8 +115,10 @@ def _prompt_of(row: dict[str, Any], turns: list[dict[str, Any]] | None) -> Any:
     """`turns` open a conversation. With none, a text is continued."""
     prompt = row["messages"] if row.get("prompt") is None else row["prompt"]
     if isinstance(prompt, str) and turns is not None:
-        return [*turns, {"role": "user", "content": prompt}]
-    return [*turns, *prompt] if turns and isinstance(prompt, list) else prompt
+        prompt = [{"role": "user", "content": prompt}]
+    prompt = [*turns, *prompt] if turns and isinstance(prompt, list) else prompt
+    images = row.get("images") or row.get("image") or []
+    return Illustrated(prompt, images if isinstance(images, list) else [images]) if images else prompt
 
 
 def _stream(model: "Model", prompt: Any, options: dict[str, Any]) -> str:
@@ -116,14 +141,16 @@ def _typed() -> Iterator[str]:
             yield line.rstrip("\r\n")
 
 
-def _converse(model: "Model", opening: list[dict[str, Any]] | None, options: dict[str, Any]) -> None:
+def _converse(model: "Model", opening: list[dict[str, Any]] | None, images: list[str], options: dict[str, Any]) -> None:
     turns = opening
     for line in _typed():
         if line.strip() == "/reset":
             turns = opening
             continue
         try:
-            reply = _stream(model, prompt := _prompt_of({"prompt": line}, turns), options)
+            parts = [{"type": "image", "path": one} for one in images if turns is opening]
+            said = [{"role": "user", "content": [*parts, {"type": "text", "text": line}]}] if parts else line
+            reply = _stream(model, prompt := _prompt_of({"prompt": said}, turns), options)
             turns = None if turns is None else [*prompt, {"role": "assistant", "content": reply}]
         except (UsageError, KeyboardInterrupt) as error:
             if not sys.stdin.isatty():

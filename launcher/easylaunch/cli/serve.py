@@ -8,6 +8,7 @@ from easylaunch.cli.arguments import Layers, Positional
 from easylaunch.config.fields import Bounds, Verbatim
 from easylaunch.config.units import Count, Natural, Size, size_in_bytes
 from easylaunch.errors import UsageError
+from easylaunch.models.settings import VisionLanguage
 
 
 @dataclass
@@ -29,11 +30,11 @@ class Serve:
     """Replies that each model writes at once."""
     max_queue: Natural = 64
     """Replies that may wait for their turn. A request past that gets status 429."""
-    max_body: Size = "2MiB"
-    """The largest request. A larger one gets status 413."""
+    max_body: Size | None = None
+    """The largest request. A larger one gets status 413. By default 2MiB, or 32MiB if a model reads images."""
 
     def __call__(self) -> None:
-        from easylaunch.generation.opening import find
+        from easylaunch.generation.opening import find, makes_images
 
         names = self.name or self.model
         if len(names) != len(self.model):
@@ -43,7 +44,10 @@ class Serve:
         if not all(map(importlib.util.find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
             raise UsageError("The server is an extra. Install it: pip install 'easylaunch[serve]'")
         sources = [find(one, self.context, self.layers.files, self.layers.flags) for one in self.model]
+        if painters := [name for name, source in zip(self.model, sources, strict=True) if makes_images(source)]:
+            raise UsageError(f"{painters[0]} makes images, and the server gives only text. Use `easylaunch generate`.")
         from easylaunch.serving.server import Limits, serve
 
-        limits = Limits(self.batch_size, self.max_queue, size_in_bytes(self.max_body))
+        sees = any(isinstance(source.resolved.config.model, VisionLanguage) for source in sources)
+        limits = Limits(self.batch_size, self.max_queue, size_in_bytes(self.max_body or ("32MiB" if sees else "2MiB")))
         serve(dict(zip(names, sources, strict=True)), self.host, self.port, limits)

@@ -59,6 +59,9 @@ class Loader:
             batch = self.rows.take(cursor + number * self.rows.cursors + reader) | {"valid": np.ones(len(own), bool)}
         else:
             batch = padded(self.rows, rows_at(cursor, end, len(self.rows), self.seed), self.batch_size, own)
+            if hasattr(self.rows, "expect") and end < self.limit:
+                following = rows_at(end, end + self.batch_size, len(self.rows), self.seed)
+                self.rows.expect(following if own is None else following[own])
         return batch | self.prepare(batch) if self.prepare else batch, end
 
     def epochs_at(self, cursor: int) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """The token cache: all of a corpus's tokens in one file, built once and shared between runs.
 
-A cache is a folder named after the hash of what went into it, so it is never stale. `tokens.bin` holds
+A cache is a folder named after the hash of what went into it, so no text is stale. `tokens.bin` holds
 little-endian 32-bit words: a token id, and two flags in the top bits. `starts.bin` holds each document's offset
 as 64 bits. The folder is built under another name and renamed, so it is whole or absent.
 """
@@ -45,6 +45,8 @@ class Corpus:
     """Whether any of it was text."""
     counts: dict[str, int] = field(default_factory=dict)
     """What the reader counted on the way."""
+    album: Sequence[tuple[Any, ...]] = ()
+    """Each document's images, if it was read for a model that sees them."""
 
 
 def cached_corpus(
@@ -56,6 +58,7 @@ def cached_corpus(
     key: str,
     log: Log,
     counts: Mapping[str, int] | None = None,
+    images: bool = False,
 ) -> Corpus:
     """`items` are read only if the cache lacks them. `reading` is all else that they depend on."""
     inputs = [_VERSION, [source.digest for source in sources], reading, tokenizer.digest]
@@ -72,27 +75,39 @@ def cached_corpus(
                 for leftover in (scratch, folder):
                     shutil.rmtree(leftover, ignore_errors=True)
                 scratch.mkdir()
-                about = _write(scratch, sources, items, tokenizer, key, log)
+                about = _write(scratch, sources, _albumed(items, scratch) if images else items, tokenizer, key, log)
                 (scratch / "about.json").write_text(json.dumps(about | ({"counts": counts} if counts else {})))
                 scratch.rename(folder)
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
     except OSError as error:
         raise DataError(f"The token cache {root} cannot be written: {error.strerror}. Set data.cache_dir.") from None
-    corpus = _open(folder)
-    assert corpus is not None
+    if not (corpus := _open(folder)):
+        raise DataError(f"{key}: an image has changed while the data was read. Run the command again.")
     return corpus
 
 
 def _open(folder: Path) -> Corpus | None:
-    """None if it is absent, or has been damaged since."""
+    """None if it is absent, or has been damaged or gone stale since."""
     try:
         about = json.loads((folder / "about.json").read_text())
         tokens = np.memmap(folder / "tokens.bin", "<u4", "r", shape=about.pop("tokens"))
         starts = np.memmap(folder / "starts.bin", "<i8", "r", shape=about.pop("documents") + 1)
+        if (folder / "images.jsonl").exists():
+            from easylaunch.data.images import album
+
+            about["album"] = album.read(folder)
     except (OSError, ValueError):
         return None
     return Corpus(folder, np.asarray(tokens), np.asarray(starts), **about)
+
+
+def _albumed(items: Iterable[Any], folder: Path) -> Iterator[Piece | Ids]:
+    from easylaunch.data.images import album
+
+    for batch in _batches(items):
+        album.append(folder, [getattr(item, "pictures", ()) for item in batch])
+        yield from batch
 
 
 def _write(
@@ -135,11 +150,16 @@ def in_memory(items: Sequence[Piece | Ids], tokenizer: Tokenizer) -> Corpus:
     words[offsets[begins]] |= FIRST
     ids, tokenized = words & ID, any(isinstance(item, Piece) for item in items)
     largest = (int(ids.max()), items[np.searchsorted(ends, ids.argmax(), "right")].where) if len(ids) else (-1, "")
-    return Corpus(Path(), words, np.append(offsets[begins], len(words)), largest[0], largest[1], tokenized)
+    starts, album = np.append(offsets[begins], len(words)), [getattr(item, "pictures", ()) for item in items]
+    return Corpus(Path(), words, starts, largest[0], largest[1], tokenized, album=album if any(album) else ())
 
 
 def _size(item: Piece | Ids) -> int:
-    return len(item.text) if isinstance(item, Piece) else 4 * len(item.ids)
+    return (
+        len(item.text)
+        if isinstance(item, Piece)
+        else 4 * len(item.ids) + sum(len(x.content or ()) for x in item.pictures)
+    )
 
 
 def _batches(items: Iterable[Piece | Ids]) -> Iterator[list[Piece | Ids]]:

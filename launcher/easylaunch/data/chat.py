@@ -8,6 +8,7 @@ generation block, and may drop earlier reasoning or treat the last turn differen
 import contextlib
 import copy
 import datetime
+import itertools
 import json
 import os
 import re
@@ -41,13 +42,23 @@ class Rendered(NamedTuple):
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, template: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: Any, image: str | None = None) -> None:
+        """`image` is the token that stands for one, if the model sees them."""
         self._tokenizer, self._renderer = tokenizer, copy.copy(tokenizer.for_transformers)
         self._renderer.chat_template = _dated(template)
         parts = json.loads(self._renderer.backend_tokenizer.to_str())
         self.added = {token["content"]: token["id"] for token in parts["added_tokens"]}
         self._added, self._added_ids = _any_of(self.added), np.array(list(self.added.values()))
         question = {"role": "user", "content": _QUOTE}
+        self._image, self._takes_parts = image, image is not None
+        if image:
+            try:
+                seen = self._render(
+                    [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _HERE}]}], None, ""
+                )
+            except DataError:
+                seen = ""
+            self._takes_parts = image in seen and _HERE in seen
         probe = self._render([question, _TURN], None, "data.chat_template")
         if probe.count(_HERE) != 1:
             raise DataError("data.chat_template: the template must write an assistant's content once. Give another.")
@@ -74,7 +85,35 @@ class ChatEncoder:
         probe = self._render([{"role": "user", "content": _QUOTE}, _TURN], None, "data.chat_template")
         return {token: self.added[token] for token in self._added.findall(probe)}
 
+    def _for_template(self, content: Any) -> Any:
+        """Some take only lists of parts, and most only text."""
+        if isinstance(content, str):
+            return [{"type": "text", "text": content}] if self._takes_parts else content
+        return content if self._takes_parts else "".join(part.get("text", self._image) for part in content)
+
+    def _prepared(self, messages: list[Message], where: str) -> list[Message]:
+        """Escaped, and with a list of parts as the content of each that has images."""
+
+        def in_parts(message: Message) -> Message:
+            text, places = message["content"], [at for at, _ in message.get("images", ())]
+            if places and not self._image:
+                raise DataError(
+                    f"{where}: a message has an image, but the model reads only text. Use a vision_language model."
+                )
+            pieces = [
+                {"type": "text", "text": text[start:end]} for start, end in itertools.pairwise([0, *places, None])
+            ]
+            parts = [part for piece in pieces for part in ({"type": "image"}, piece) if part.get("text") != ""][1:]
+            return {key: value for key, value in message.items() if key != "images"} | {
+                "content": parts if places else text
+            }
+
+        return list(self._escaped(list(map(in_parts, messages)), where))
+
     def _render(self, messages: list[Message], tools: Any, where: str, prompt: bool = False) -> str:
+        messages = (
+            [one | {"content": self._for_template(one["content"])} for one in messages] if self._image else messages
+        )
         try:
             return str(
                 self._renderer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=prompt)
@@ -83,7 +122,7 @@ class ChatEncoder:
             raise DataError(f"{where}: the chat template fails ({type(error).__name__}: {error}). {_OTHER}") from None
 
     def render(self, conversation: Conversation, where: str) -> Rendered:
-        messages, tools = self._escaped([conversation.messages, conversation.tools], where)
+        messages, tools = self._prepared(conversation.messages, where), self._escaped(conversation.tools, where)
         text = self._render(messages, tools, where)
         turns = conversation.trained
         spans = self._at_once(text, messages, tools, turns, where)
@@ -98,8 +137,12 @@ class ChatEncoder:
 
     def prompt(self, messages: list[Message], where: str) -> list[int]:
         """The ids up to the start of the assistant's next turn."""
-        text = self._render(self._escaped(messages, where), None, where, prompt=True)
+        text = self._render(self._prepared(messages, where), None, where, prompt=True)
         return list(self.encode([self._marked(Rendered(text, [], where, set()))])[0][0].tolist())
+
+    def ids_of(self, text: str) -> list[int]:
+        """Of text that means the special tokens in it."""
+        return list(self._backend.encode(text, add_special_tokens=False).ids)
 
     def _marked(self, rendered: Rendered) -> Rendered:
         """Moves the marks from the special tokens that are quoted to those that are meant."""
@@ -119,6 +162,8 @@ class ChatEncoder:
         """What the template leaves out. Earlier reasoning is meant to go."""
 
         def is_written(said: Any) -> bool:
+            if isinstance(said, list):
+                return all(is_written(part.get("text", "")) for part in said)
             said = str(said).strip()
             return said in text or json.dumps(said, ensure_ascii=False)[1:-1] in text
 

@@ -12,6 +12,7 @@ _SHARED = {
     "system": ("system", "system_prompt"),
     "tools": ("tools", "functions"),
     "history": ("history",),
+    "images": ("images", "image"),
     "messages": ("messages", "conversations", "conversation"),
     "input": ("input", "context"),
     "prompt": ("instruction", "question", "prompt"),
@@ -28,6 +29,8 @@ class Conversation(NamedTuple):
     tools: list[Any] | None = None
     form: str = "messages"
     """Or "strings", if it came as a prompt and an answer; or "joined", if as one text that no template can split."""
+    images: tuple[Any, ...] = ()
+    """Those that the row has beside its messages."""
 
 
 class Row:
@@ -108,7 +111,9 @@ def _conversation(prompt: list[Message], answer: list[Message], row: Row, form: 
     trained = [number for number, turn in turns if turn["role"] == "assistant" and turn.get("weight") != 0]
     if not isinstance(tools := parsed(row["tools"] or []), list):
         raise ValueError(f"tools is {shown(tools)}, not a list")
-    return Conversation([*prompt, *answer], trained, list(map(parsed, tools)) or None, form)
+    cells = [parsed(value) for value in row.values("images") if value != ""]
+    images = tuple(one for cell in cells for one in (cell if isinstance(cell, list) else [cell]))
+    return Conversation([*prompt, *answer], trained, list(map(parsed, tools)) or None, form, images)
 
 
 def _prompt(row: Row) -> list[Message]:

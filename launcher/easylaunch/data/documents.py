@@ -31,6 +31,7 @@ class Ids(NamedTuple):
     where: str
     ids: np.ndarray
     trained: np.ndarray
+    pictures: tuple[Any, ...] = ()
 
 
 def documents(source: Source, columns: Sequence[str]) -> Iterator[Piece | Ids]:
@@ -49,7 +50,7 @@ def documents(source: Source, columns: Sequence[str]) -> Iterator[Piece | Ids]:
         for name, value in zip(names, values, strict=True):
             if not isinstance(value, str):
                 raise DataError(f"{where}: {name!r} is {_shown(value)}, not text. Mend the row, or set data.columns.")
-        yield from pieces([_encodable("\n\n".join(filter(None, values)), where)], where)
+        yield from pieces([encodable("\n\n".join(filter(None, values)), where)], where)
 
 
 def _shown(value: Any) -> str:
@@ -63,7 +64,7 @@ def _cell(row: dict[str, Any], name: str, where: str) -> Any:
     return row[found]
 
 
-def _encodable(text: str, where: str) -> str:
+def encodable(text: str, where: str) -> str:
     if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
         raise DataError(f"{where}: {half[0]!r} is half of a character. Mend or remove the row.")
     return text

@@ -1,11 +1,13 @@
 """One message, in OpenAI's form, from any of the ways that files write it. A fault is a ValueError."""
 
 import contextlib
+import itertools
 import json
 import re
 from typing import Any
 
 Message = dict[str, Any]
+"""Its content is text. `images`, if there are any, has each one's place in that text and what the row gave for it."""
 
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -73,10 +75,50 @@ def _message(given: Any) -> Message:
         raise ValueError(f"the message {shown(given)} has no content")
     if role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
-    message: Message = {"role": role, "content": text(content)}
+    parts = content if isinstance(content, list) else []
+    images = [(len(text(_words(parts[:at]))), _image(part)) for at, part in enumerate(parts) if _is_image(part)]
+    if images and role == "assistant":
+        raise ValueError("an assistant's turn has an image, which a model cannot write")
+    message: Message = {"role": role, "content": text(_words(parts) if images else content)}
+    message |= {"images": images} if images else {}
     message |= {ours: given[key] for key, ours in _PASSED_ON.items() if _first(given, key) not in (None, "")}
     calls = parsed(calls or [])
     return message | ({"tool_calls": list(map(_call, calls if isinstance(calls, list) else [calls]))} if calls else {})
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image")
+
+
+def _words(parts: list[Any]) -> list[Any]:
+    return [{"text": part} if isinstance(part, str) else part for part in parts if not _is_image(part)]
+
+
+def _image(part: dict[str, Any]) -> Any:
+    return _first(part, "image", "image_url", "url", "path")
+
+
+def with_images(turns: list[Message], listed: list[Any], marker: str) -> list[Message]:
+    """With the images of a row's own column: for the empty image parts, or each `marker`, or else in front."""
+    parts = [value for turn in turns for _, value in turn.get("images", ())]
+    asking = [turn for turn in turns if turn["role"] != "assistant"]
+    places = sum(x is None for x in parts) if parts else sum(x["content"].count(marker) for x in asking if listed)
+    if places != len(listed) and (places or parts or not asking):
+        raise ValueError(f"the messages have places for {places} images, and the row lists {len(listed)}")
+    images, first = iter(listed), next((turn for turn in asking if turn["role"] == "user"), [*asking, None][0])
+
+    def filled(turn: Message) -> Message:
+        if parts:
+            return turn | {"images": [(at, next(images) if x is None else x) for at, x in turn.get("images", ())]}
+        if not places or turn["role"] == "assistant":
+            return turn | {"images": [(0, one) for one in images] if turn is first else []}
+        pieces = turn["content"].split(marker)
+        return turn | {
+            "content": "".join(pieces),
+            "images": [(at, next(images)) for at in itertools.accumulate(map(len, pieces[:-1]))],
+        }
+
+    return list(map(filled, turns))
 
 
 def _call(given: Any) -> dict[str, Any]:

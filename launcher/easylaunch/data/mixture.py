@@ -83,7 +83,7 @@ class Mixture(Endless):
 
 def _covering(blanks: Mapping[str, dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
     """A batch of no rows, as wide as the widest source's."""
-    (first, keys), *others = ((name, batch.keys() - {"segments"}) for name, batch in blanks.items())
+    (first, keys), *others = ((name, batch.keys() - {"segments", "pixels"}) for name, batch in blanks.items())
     if odd := [name for name, own in others if own != keys]:
         raise ConfigError(f"data.sources.{odd[0]} and {first} have rows of different kinds. Mix only one kind.")
     found: dict[str, np.ndarray] = {}

@@ -61,11 +61,14 @@ class ExampleRows:
     def __len__(self) -> int:
         return len(self.row_starts) - 1
 
+    def examples(self, row: int) -> np.ndarray:
+        return self.order[self.row_starts[row] : self.row_starts[row + 1]]
+
     def take(self, indices: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
         inputs, targets, segments, positions = np.zeros((4, len(indices), self.width), np.int32)
         mask, pairs = np.zeros(inputs.shape, bool), np.zeros((len(indices), self.most), bool)
         for row, index in enumerate(indices):
-            examples, at, segment = self.order[self.row_starts[index] : self.row_starts[index + 1]], 0, 1
+            examples, at, segment = self.examples(index), 0, 1
             pairs[row, : len(examples)] = True
             for example in examples:
                 for begin, end in self.spans[example].tolist():

@@ -25,6 +25,15 @@ def preview(rows: Rows | Endless, count: int, seed: int | None, tokenizer: Token
             trained = int(np.count_nonzero(row["mask"]))
             lines += ["", f"row {index}{source}: {trained} of {len(row['mask'])} tokens trained"]
             lines += _segments(row, tokenizer, marks)
+        elif {"text", "text_mask", "has_source"} <= row.keys():
+            text, size = (
+                tokenizer.decode(row["text"][row["text_mask"]].tolist()),
+                " × ".join(map(str, row["image"].shape[:2])),
+            )
+            lines += [
+                "",
+                f"row {index}: an image of {size}, from {'a source and ' * bool(row['has_source'])}the text {text!r}",
+            ]
         else:
             lines += [
                 "",
@@ -62,5 +71,6 @@ def _segments(row: dict[str, np.ndarray], tokenizer: Tokenizer, marks: tuple[str
                 tokenizer.decode(ids[list(stretch)].tolist()),
             )
             text += f"{marks[0]}{piece}{marks[1]}" if is_trained else piece
+        text = re.sub("(?:<image>){2,}", lambda run: f"<image>×{run[0].count('<')}", text)
         lines.append(f"  {label}: {text}")
     return lines

@@ -24,6 +24,10 @@ class Rows(Protocol):
         """Arrays whose first axis follows `indices`."""
 
 
+class BuiltIn:
+    """Base of rows from elsewhere in easylaunch, which need none of the checks that a user's get."""
+
+
 class BySource(dict[str, Any]):
     """Evaluation rows that are reported apart, as well as together."""
 
@@ -201,4 +205,4 @@ def _shapes(row: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     return {name: np.shape(value) for name, value in row.items()}
 
 
-_OWN = (TokenRows, RandomRows, SequenceRows, ExampleRows, Joined, Endless, BySource)
+_OWN = (TokenRows, RandomRows, SequenceRows, ExampleRows, Joined, Endless, BySource, BuiltIn)

@@ -135,25 +135,15 @@ class Text(Files):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Examples(Files):
-    """The keys that conversations and preference pairs share."""
+class Columns(Files):
+    """Data whose rows have several parts."""
 
-    sparse: ClassVar = True
-    """Many of its tokens are not trained."""
     known_columns: ClassVar[dict[str, tuple[str, ...]]]
     in_order: ClassVar[dict[int, tuple[str, ...]]]
     """What a list of so many names means."""
 
     columns: dict[str, str] | tuple[str, ...] | None = None
     """Your names for the parts of a row, as in prompt=question. The usual ones are recognized."""
-    chat_template: Template = None
-    """Jinja, as a file or text; a hub id or folder to take it from; chatml, plain or raw. Else the tokenizer's."""
-    truncation: Literal["keep_start", "keep_end"] = "keep_start"
-    """Which end of an example past seq_len stays. One with no trained token left is dropped."""
-    max_prompt_length: Count | None = None
-    """Keep only this many of the last tokens before the first trained one."""
-    max_completion_length: Count | None = None
-    """Keep only this many tokens from there on."""
 
     def named_columns(self) -> dict[str, str]:
         if isinstance(self.columns, tuple):
@@ -169,10 +159,29 @@ class Examples(Files):
         parts |= {"messages": ()} if "prompt" in named else {}
         return parts | {part: (name,) for part, name in named.items()}
 
+    def wanted_columns(self) -> list[str]:
+        return [name for names in self.parts_of_row().values() for name in names]
+
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         if self.columns and (not self.named_columns() or self.named_columns().keys() - self.known_columns.keys()):
             yield f"columns must give names to some of {', '.join(self.known_columns)}, as in prompt=question."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Examples(Columns):
+    """The keys that conversations and preference pairs share."""
+
+    sparse: ClassVar = True
+    """Many of its tokens are not trained."""
+    chat_template: Template = None
+    """Jinja, as a file or text; a hub id or folder to take it from; chatml, plain or raw. Else the tokenizer's."""
+    truncation: Literal["keep_start", "keep_end"] = "keep_start"
+    """Which end of an example past seq_len stays. One with no trained token left is dropped."""
+    max_prompt_length: Count | None = None
+    """Keep only this many of the last tokens before the first trained one."""
+    max_completion_length: Count | None = None
+    """Keep only this many tokens from there on."""
 
     def identify(self, context: "Context") -> dict[str, str]:
         from easylaunch.data.examples import identify
@@ -210,6 +219,32 @@ class Preference(Examples):
 
     packing: bool = False
     """Fill each row with several whole pairs. That is faster, and a batch then has more pairs than rows."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImagePairs(Columns):
+    """Images to learn, each with a source image, a text, or both."""
+
+    known_columns: ClassVar = {
+        "source": ("source", "source_image", "input_image", "original_image"),
+        "text": ("text", "instruction", "edit_prompt", "prompt", "caption"),
+        "image": ("image", "target", "target_image", "edited_image", "output_image"),
+    }
+    in_order: ClassVar = {1: ("image",), 3: ("source", "text", "image")}
+
+    seq_len: Count = 64
+    """The most tokens of a text. A longer one is cut."""
+    packing: bool = field(init=False, default=False)
+
+    def identify(self, context: "Context") -> dict[str, str]:
+        from easylaunch.data.images.pairs import identify
+
+        return identify(self, context)
+
+    def create(self, context: "Context") -> "Data":
+        from easylaunch.data.images.pairs import pair_data
+
+        return pair_data(self, context)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,9 +47,10 @@ class Shard:
     identity: Callable[[bool], Any]
     """Given whether it is worth a look inside."""
     is_table: bool = False
+    folder: str = ""
 
     def holding(self, records: Sequence[Any]) -> Source:
-        return Source(self.name, "", 0, lambda _: iter(records), is_table=self.is_table)
+        return Source(self.name, "", 0, lambda _: iter(records), is_table=self.is_table, folder=self.folder)
 
 
 def identity(shards: Sequence[Shard]) -> str:
@@ -97,7 +98,13 @@ def _of_file(path: str, name: str, size: int | None) -> Shard:
             raw.seek(max(length() - _SAMPLE, 0))
             return form, length(), hashlib.sha256(head + raw.read(_SAMPLE)).hexdigest()
 
-    return Shard(name, functools.partial(_read, opener, length, name, form), identity, form in ("csv", "tsv"))
+    return Shard(
+        name,
+        functools.partial(_read, opener, length, name, form),
+        identity,
+        form in ("csv", "tsv"),
+        os.path.dirname(path),
+    )
 
 
 def _read(
@@ -169,7 +176,7 @@ def _of_source(source: Source) -> Shard:
         rows = itertools.islice(source.rows(columns) if source.rows else (), at.records, None)
         return ((Position(number), row) for number, row in enumerate(rows, at.records + 1))
 
-    return Shard(source.name, read, lambda _: source.digest, source.is_table)
+    return Shard(source.name, read, lambda _: source.digest, source.is_table, source.folder)
 
 
 def _of_dataset(dataset: Any, key: str, split: str) -> list[Shard]:
@@ -212,7 +219,11 @@ def _of_hub(
             raise DataError(f"{key}: {url} is in no format that is streamed. Switch data.streaming off.")
         if commit := re.search(r"@([0-9a-f]{40})/", url):
             revisions[pin] = commit[1]
-        shards.append(Shard(url, (file := _of_file(url, url, None)).read, functools.partial(_own, url), file.is_table))
+        shards.append(
+            Shard(
+                url, (file := _of_file(url, url, None)).read, functools.partial(_own, url), file.is_table, file.folder
+            )
+        )
     return shards
 
 

@@ -20,6 +20,7 @@ from easylaunch.storage import Remote
 
 PYDOC = "pydoc://topics"
 EXAMPLES = "examples://"
+DRAWN = ("drawn://shapes", "drawn://edits")
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,12 @@ class Source:
     """In place of rows: the chunks of one document."""
     is_table: bool = False
     """Whether every cell is text."""
+    folder: str = ""
+    """What the paths in its rows are relative to."""
 
 
 def is_built_in(path: str) -> bool:
-    return path == PYDOC or path.startswith(EXAMPLES)
+    return path in (PYDOC, *DRAWN) or path.startswith(EXAMPLES)
 
 
 def find_sources(path: Any, key: str, cache: Path | None, *, split: str, **hub: str | None) -> list[Source]:
@@ -47,6 +50,8 @@ def find_sources(path: Any, key: str, cache: Path | None, *, split: str, **hub: 
     for one in [path] if isinstance(path, str) else path:
         if one == PYDOC:
             found.append(_pydoc())
+        elif one in DRAWN:
+            found.append(_drawn(one))
         elif one.startswith(EXAMPLES):
             examples = expand(str(packaged_root() / "recipes/examples" / one.removeprefix(EXAMPLES)), key)
             found += [_file(file, EXAMPLES + os.path.basename(file), cache) for file in examples]
@@ -57,6 +62,22 @@ def find_sources(path: Any, key: str, cache: Path | None, *, split: str, **hub: 
         else:
             found += [_file(file, shown_path(file), cache) for file in expand(one, key)]
     return found
+
+
+def table_rows(sources: Sequence[Source], settings: Any) -> Iterator[tuple[Source, str, Any]]:
+    """Each row with its source and its place. A column that the `Columns` settings name must be in some row."""
+    # One buffer of a stream may well lack a column that only some rows have.
+    wanted, unseen = settings.wanted_columns(), set(() if settings.streaming else settings.named_columns().values())
+    for source in sources:
+        if source.rows is None and source.size:
+            raise DataError(f"{source.name} is plain text, not rows. Name it .jsonl or .csv, or use data.type text.")
+        for where, cells in source.rows(wanted) if source.rows else ():
+            yield source, where, cells
+            if unseen:
+                names = [*cells, *(cells["input"] if isinstance(cells.get("input"), dict) else ())]
+                unseen = {name for name in unseen if not readers.find_column(names, name)}
+    if unseen and sources:
+        raise DataError(f"data.columns: no row of {sources[0].name} has a column {min(unseen)!r}. Check its spelling.")
 
 
 def _file(path: str, name: str, cache: Path) -> Source:
@@ -72,7 +93,14 @@ def _file(path: str, name: str, cache: Path) -> Source:
             yield from text_chunks(file, name)
 
     read: dict[str, Any] = {"text": text} if form == "text" else {"rows": partial(readers.rows, path, name, form)}
-    return Source(name, f"{form}:{digest}", os.path.getsize(path), **read, is_table=form in ("csv", "tsv"))
+    return Source(
+        name,
+        f"{form}:{digest}",
+        os.path.getsize(path),
+        **read,
+        is_table=form in ("csv", "tsv"),
+        folder=os.path.dirname(name if is_url(name) and not is_built_in(name) else path),
+    )
 
 
 def _pydoc() -> Source:
@@ -82,6 +110,13 @@ def _pydoc() -> Source:
     digest = hashlib.sha256(repr(texts).encode()).hexdigest()
     size = sum(len(text) for _, text in texts)
     return Source(PYDOC, digest, size, lambda _: ((f"{PYDOC}, {name}", {"text": text}) for name, text in texts))
+
+
+def _drawn(name: str) -> Source:
+    from easylaunch.data.images import drawn
+
+    draw = getattr(drawn, name.removeprefix("drawn://"))
+    return Source(name, name, 0, lambda _: ((f"{name}, row {number}", row) for number, row in enumerate(draw(), 1)))
 
 
 @contextlib.contextmanager

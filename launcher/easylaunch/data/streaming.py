@@ -10,10 +10,12 @@ from typing import Any
 
 from easylaunch.context import Context
 from easylaunch.data import files
+from easylaunch.data.documents import Piece
 from easylaunch.data.endless import blank
 from easylaunch.data.rows import Data, Joined, Rows
 from easylaunch.data.settings import Files
 from easylaunch.data.shards import Position
+from easylaunch.data.sources import Source
 from easylaunch.data.streams import Documents, Reading, Stream
 from easylaunch.errors import ConfigError, DataError
 
@@ -23,6 +25,11 @@ _MOST_EVALUATED = 1 << 26
 _MOST_SCANNED = 250_000
 """Documents that are read, at every start, to find those of data.eval_fraction."""
 _GOLDEN = 0.6180339887
+
+
+def buffered_sources(buffer: Documents) -> list[Source]:
+    """A piece of plain text has a size and no rows."""
+    return [Source(shard.name, "", 1) if isinstance(one, Piece) else shard.holding([one]) for shard, one in buffer]
 
 
 def streamed_data(

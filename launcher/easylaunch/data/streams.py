@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -70,13 +70,15 @@ class Buffer(NamedTuple):
     order: np.ndarray
 
 
-def size_of(item: Any) -> int:
-    content = item[1]
-    return sum(len(one) for one in (content.values() if isinstance(content, dict) else [content]) if _is_sized(one))
-
-
-def _is_sized(value: Any) -> bool:
-    return isinstance(value, str | list)
+def size_of(value: Any) -> int:
+    """Roughly, in bytes."""
+    if isinstance(value, dict) or (isinstance(value, list) and value and not isinstance(value[0], int)):
+        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    return (
+        len(value)
+        if isinstance(value, str | bytes | list)
+        else 3 * getattr(value, "width", 0) * getattr(value, "height", 0)
+    )
 
 
 class Stream(Endless):
@@ -182,7 +184,7 @@ class _Cursor:
         while len(documents) < stream.capacity and size < stream.capacity * _BYTES_EACH and not stream.closed.is_set():
             self._records = self._records or stream.reading.records(shard, at.position)
             if record := next(self._records, None):
-                at, size = at._replace(position=record[0]), size + size_of(record[1])
+                at, size = at._replace(position=record[0]), size + size_of(cast(Any, record[1])[1])
                 documents.append((stream.reading.shards[shard], record[1]))
                 continue
             at, self._records = Mark(at.rows, at.files + 1), None

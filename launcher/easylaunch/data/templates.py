@@ -8,7 +8,8 @@ from easylaunch.decoding import read_text
 from easylaunch.errors import ConfigError
 
 _CALLS = "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
-_TURN = "{{ message.content }}" + _CALLS
+_PARTS = "{% for part in message.content or [] %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+_TURN = "{% if message.content is string %}{{ message.content }}{% else %}" + _PARTS + "{% endif %}" + _CALLS
 _END = "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}"
 _BUILT_IN = {
     "chatml": (

@@ -42,6 +42,9 @@ class Tokenizer(Protocol):
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
+    def add_special(self, tokens: Sequence[str]) -> None:
+        """Those that it lacks get the next free ids."""
+
     def save(self, folder: Path) -> None: ...
 
 
@@ -61,10 +64,14 @@ class Bytes:
     bos_id: int | None = 257
     eos_id: int | None = 258
     digest = "bytes"
-    _SPECIAL = (b"<pad>", b"<bos>", b"<eos>")
 
     def __init__(self, chat_template: str | None = None) -> None:
         self.chat_template: Any = chat_template
+        self._special = ["<pad>", "<bos>", "<eos>"]
+
+    def add_special(self, tokens: Sequence[str]) -> None:
+        self._special = list(dict.fromkeys([*self._special, *tokens]))
+        vars(self).pop("_converted", None)
 
     @cached_property
     def _converted(self) -> Any:
@@ -75,7 +82,7 @@ class Bytes:
         backend = tokenizers.Tokenizer(models.BPE({token: one for one, token in enumerate(letters + special)}, []))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = decoders.ByteLevel()
-        backend.add_special_tokens(special[:3])
+        backend.add_special_tokens(self._special)
         backend.post_processor = processors.TemplateProcessing("<bos> $A", "<bos> $A <bos> $B", [("<bos>", 257)])
         names = dict(zip(("pad_token", "bos_token", "eos_token"), special, strict=False))
         return _transformers().PreTrainedTokenizerFast(tokenizer_object=backend, **names)
@@ -89,7 +96,7 @@ class Bytes:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        names = dict(enumerate(self._SPECIAL, 256))
+        names = dict(enumerate(map(str.encode, self._special), 256))
         parts = (bytes([one]) if one < 256 else names.get(one, b"<%d>" % one) for one in map(int, ids))
         return b"".join(parts).decode(errors="replace")
 
@@ -102,9 +109,19 @@ class Bytes:
 
 class HuggingFace:
     def __init__(self, loaded: Any) -> None:
+        self._loaded, self.chat_template = loaded, loaded.chat_template
+        self._survey()
+
+    def add_special(self, tokens: Sequence[str]) -> None:
+        known = {token.content for token in self._loaded.added_tokens_decoder.values() if token.special}
+        if new := [token for token in tokens if token not in known]:
+            self._loaded.add_tokens(new, special_tokens=True)
+            self._survey()
+
+    def _survey(self) -> None:
         import tokenizers
 
-        self._loaded, self.chat_template = loaded, loaded.chat_template
+        loaded = self._loaded
         self._backend = tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()

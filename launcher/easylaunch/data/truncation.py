@@ -16,8 +16,13 @@ class Fitted(NamedTuple):
     dropped: int
 
 
-def fit(tokens: np.ndarray, spans: np.ndarray, settings: Examples, bos_id: int | None) -> Fitted:
-    """An example's prompt is all that lies before its first trained token. A pair's two texts share theirs."""
+def fit(
+    tokens: np.ndarray, spans: np.ndarray, settings: Examples, bos_id: int | None, image_id: int | None = None
+) -> Fitted:
+    """An example's prompt is all that lies before its first trained token. A pair's two texts share theirs.
+
+    One that would lose part of an image is dropped.
+    """
     window = settings.seq_len + 1
     spans, heads, kept, truncated = spans.copy(), np.full(len(spans), -1), np.ones(len(spans), bool), 0
     surely_fits = min(filter(None, (window, settings.max_prompt_length, settings.max_completion_length)))
@@ -34,6 +39,11 @@ def fit(tokens: np.ndarray, spans: np.ndarray, settings: Examples, bos_id: int |
         cut = np.stack([begins + skipped, begins + skipped + lengths], -1)
         kept[example] = all((tokens[begin + 1 : end] < UNTRAINED).any() for begin, end in cut)
         kept[example] &= len(cut) == 1 or not np.array_equal(tokens[slice(*cut[0])], tokens[slice(*cut[1])])
+        if image_id is not None:
+            before, after = (
+                (tokens[begin + 1 : end - 1] & ID == image_id).sum() for begin, end in (spans[example, 0], cut[0])
+            )
+            kept[example] &= before == after
         truncated += bool(kept[example] and (cut != spans[example]).any())
         if skipped and bos_id is not None and tokens[begins[0]] & ID == bos_id:
             heads[example] = bos_id

@@ -17,14 +17,14 @@ class _Beam(NamedTuple):
     slot: int
 
 
-def _logits(runner: Runner, beams: list[_Beam], fed: int) -> np.ndarray:
+def _logits(runner: Runner, beams: list[_Beam], fed: int, pixels: np.ndarray | None) -> np.ndarray:
     length = len(beams[0].ids)
     if (fed := runner.held(fed, length)) == length - 1:
         return np.asarray(runner([Feed(beam.slot, beam.ids, fed, length) for beam in beams]))[: len(beams)]
     rows = []
     for ids, _, slot in beams:
         for start in range(fed, length, runner.chunk):
-            logits = np.asarray(runner([Feed(slot, ids, start, min(start + runner.chunk, length))]))
+            logits = np.asarray(runner([Feed(slot, ids, start, min(start + runner.chunk, length), pixels)]))
         rows.append(logits[0])
     return np.stack(rows)
 
@@ -57,7 +57,7 @@ def search(runner: Runner, request: Request, size: int, is_stopped: Callable[[li
     width, start = request.sampling.beams, request.prompt_tokens
     beams, finished, fed = [_Beam(request.ids, 0.0, 0)], list[_Beam](), 0
     while beams:
-        scores = _scores(_logits(runner, beams, fed)[:, :size], beams, request)
+        scores = _scores(_logits(runner, beams, fed, request.pixels)[:, :size], beams, request)
         fed, children = len(beams[0].ids), list[_Beam]()
         divisor = (fed + 1 - start) ** request.sampling.length_penalty
         count = min(max(2, 1 + len(request.stop_ids)) * width, scores.size)

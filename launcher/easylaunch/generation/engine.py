@@ -27,12 +27,13 @@ class Request:
         stop_ids: Collection[int],
         context: int,
         choice: int = 0,
+        pixels: Any = None,
     ) -> None:
         self.ids, self.prompt_tokens, self.sampling = list(prompt), len(prompt), sampling
         self.transcript, self.stop_ids = transcript, stop_ids
         self.longest = min(len(prompt) + sampling.max_tokens, context)
         self.chance = np.random.default_rng(None if sampling.seed is None else [sampling.seed % 2**64, choice])
-        self.fed = 0
+        self.fed, self.pixels = 0, pixels
 
     def take(self, pick: Pick) -> Piece:
         self.ids.append(pick.token)
@@ -75,7 +76,9 @@ class Engine:
         return results + (self._advance(decoding, 1) if decoding else [])
 
     def _advance(self, requests: list[Request], count: int) -> list[tuple[Request, Piece | Error]]:
-        logits = self.runner([Feed(self.running[one], one.ids, one.fed, one.fed + count) for one in requests])
+        logits = self.runner(
+            [Feed(self.running[one], one.ids, one.fed, one.fed + count, one.pixels) for one in requests]
+        )
         for request in requests:
             request.fed += count
         if requests[0].fed < len(requests[0].ids):

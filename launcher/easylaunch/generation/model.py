@@ -22,7 +22,9 @@ class Model:
     repetition_penalty, presence_penalty, frequency_penalty, stop, seed, beams, length_penalty and logprobs.
     """
 
-    def __init__(self, writer: Writer, batch_size: int) -> None:
+    def __init__(self, writer: Writer, batch_size: int, folder: str = "") -> None:
+        """The paths of images are relative to `folder`."""
+        self._folder = folder
         self.tokenizer, self.context, self.batch_size = writer.tokenizer, writer.context, batch_size
         self._writer = writer
         self._unread: dict[Request, collections.deque[Piece | Error]] = {}
@@ -46,7 +48,10 @@ class Model:
 
     def _requests(self, prompts: Mapping[str, Prompt], options: dict[str, Any]) -> list[Request]:
         writer, sampling = self._writer, sampling_for(self._writer.generation, options)
-        return [writer.request(writer.encode(prompt, where), sampling, where) for where, prompt in prompts.items()]
+        return [
+            writer.request(writer.encode(prompt, where, self._folder), sampling, where)
+            for where, prompt in prompts.items()
+        ]
 
     def _pieces(self, requests: list[Request]) -> Iterator[tuple[Request, Piece]]:
         """All of the first request's, then the second's, and so on."""

@@ -1,7 +1,8 @@
 """Opens MODEL for writing: a run, a folder or a hub id."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from easylaunch.config import files
@@ -11,20 +12,22 @@ from easylaunch.config.layers import Entry, from_flags, from_object
 from easylaunch.config.merge import Resolved
 from easylaunch.config.values import Words, coerce
 from easylaunch.context import Context
-from easylaunch.data.settings import Chat
+from easylaunch.data.settings import Chat, ImagePairs
 from easylaunch.errors import ConfigError, UsageError
 from easylaunch.generation.settings import ignored_keys
 from easylaunch.implied import entries, last_given
 from easylaunch.loading import resolve, resolve_run
-from easylaunch.models.settings import Transformer
+from easylaunch.models.settings import KINDS, Network, VisionLanguage
+from easylaunch.models.settings.recurrent import Recurrent
 from easylaunch.parallel.settings import AXES
 from easylaunch.reporting.log import Log
 from easylaunch.runs.checkpoints import Saved, find_checkpoint, run_folder_of
 from easylaunch.schema import Config
 
 if TYPE_CHECKING:
-    from easylaunch.generation.model import Model
+    from easylaunch.generation.painting import Painter
     from easylaunch.generation.writer import Writer
+    from easylaunch.training.compiling import Compiler
 
 LONGEST_DEFAULT_CONTEXT = 4096
 _TAKEN = ("model.", "mesh.", "data.tokenizer.", "data.chat_template.", "debug.")
@@ -40,17 +43,23 @@ class Source(NamedTuple):
     """A chat template to use in place of the model's."""
 
 
-def load(name: str | os.PathLike[str], *, context: int | None = None, batch_size: int = 8, **sections: Any) -> "Model":
+def load(name: str | os.PathLike[str], *, context: int | None = None, batch_size: int = 8, **sections: Any) -> Any:
     """`name` is RUN, RUN@STEP, RUN@best, a folder or a hub id. `sections` are as in `model={"quantization": "nf4"}`.
 
     `context` is the most tokens in a prompt and its reply. `batch_size` is how many are written at once.
+    Gives a `Model`, or a `Painter` if it makes images.
     """
     from easylaunch.generation.model import Model
 
     if type(batch_size) is not int or batch_size < 1:
         raise UsageError(f"batch_size {batch_size!r} must be a whole number, at least 1.")
+    source = find(os.fspath(name), context, overrides=sections)
     with Log() as log:
-        return Model(open_writer(find(os.fspath(name), context, overrides=sections), log), batch_size)
+        return (
+            open_painter(source, log, batch_size)
+            if makes_images(source)
+            else Model(open_writer(source, log), batch_size)
+        )
 
 
 def find(
@@ -71,10 +80,11 @@ def find(
     template = _take_template(layers)
     saved = find_checkpoint(name) if run_folder_of(name) else None
     if saved:
-        kernel = {"attention": "auto"} if saved.folder.saved_config()["model"]["type"] == "transformer" else {}
+        kind = KINDS.get(saved.folder.saved_config()["model"]["type"])
+        kernel = {"attention": "auto"} if kind and "attention" in fields_of(kind) else {}
         resolved = resolve_run(saved.folder, layers, beneath={"mesh": mesh, "model": kernel})
     else:
-        beneath = {"mesh": mesh, "model": {"pretrained": name}, "data": {"type": "chat", "seq_len": 2}}
+        beneath = {"mesh": mesh, "model": {"pretrained": name}, "data": {"seq_len": 2}}
         try:
             resolved = resolve(layers, beneath=beneath)
         except ConfigError as error:
@@ -98,6 +108,8 @@ def _take_template(layers: list[Entry]) -> str | None:
 
 def context_of(config: Config, wanted: int | None, trained: bool) -> int:
     own = getattr(config.model, "max_position_embeddings", None)
+    if wanted is None and isinstance(config.model, Recurrent):  # Its state does not grow.
+        return LONGEST_DEFAULT_CONTEXT
     if wanted is None:
         lengths = [own, getattr(config.data, "seq_len", None) if trained else None]
         return min(max(filter(None, lengths), default=LONGEST_DEFAULT_CONTEXT), LONGEST_DEFAULT_CONTEXT)
@@ -115,10 +127,13 @@ def chats(source: Source, writer: "Writer") -> bool:
     return bool(source.template or (is_tuned and writer.tokenizer.chat_template))
 
 
-def open_writer(source: Source, log: Log) -> "Writer":
-    from easylaunch.data.templates import named_template
-    from easylaunch.generation.writer import Writer, explaining_memory
-    from easylaunch.hub.pretrained import Run
+def makes_images(source: Source) -> bool:
+    return isinstance(source.resolved.config.data, ImagePairs)
+
+
+@contextlib.contextmanager
+def _opened(source: Source, log: Log) -> Iterator[tuple[Context, "Compiler"]]:
+    from easylaunch.generation.writer import explaining_memory
     from easylaunch.training import building
     from easylaunch.training.clock import Clock
 
@@ -131,18 +146,40 @@ def open_writer(source: Source, log: Log) -> "Writer":
         for notice in [*source.resolved.notices, *filter(None, [saved.caveat if saved else None])]:
             log.warning(notice)
         _keep_in_compute_type(context, source)
-        if source.template:
-            context.tokenizer.chat_template = named_template(source.template, context.tokenizer)
         if (size := context.tokenizer.size) > context.vocab_size:
             raise ConfigError(f"The tokenizer has {size} ids, and the model only {context.vocab_size}. Give its own.")
-        base = Run(saved, str(saved.folder)) if saved else context.pretrained
+        building.create_layout(context)
+        yield context, building.create_compiler(context, Clock())
+
+
+def open_writer(source: Source, log: Log) -> "Writer":
+    from easylaunch.data.templates import named_template
+    from easylaunch.generation.writer import Writer
+    from easylaunch.hub.pretrained import Run
+
+    with _opened(source, log) as (context, compiler):
+        if source.template:
+            context.tokenizer.chat_template = named_template(source.template, context.tokenizer)
+        if isinstance(context.config.model, VisionLanguage):
+            context.config.model.image_token(context)
+        base = Run(source.saved, str(source.saved.folder)) if source.saved else context.pretrained
         generation = base.generation() if base else {}
         if ignored := ignored_keys(generation):
             log.warning(f"The generation config's {', '.join(ignored)} is not implemented, and has no effect.")
-        layout, compiler = building.create_layout(context), building.create_compiler(context, Clock())
-        writer = Writer(compiler, layout, context.tokenizer, generation, source.context)
-        writer.hold(_weights(context, saved, by_layer=writer.has_cache))
+        writer = Writer(compiler, context.layout, context.tokenizer, generation, source.context)
+        writer.hold(_weights(context, source.saved, by_layer=writer.has_cache))
     return writer
+
+
+def open_painter(source: Source, log: Log, batch_size: int) -> "Painter":
+    from easylaunch.generation.painting import Painter
+
+    if source.template:
+        raise ConfigError("data.chat_template has no effect on a model that makes images. Remove it.")
+    with _opened(source, log) as (context, compiler):
+        painter = Painter(compiler, context.layout, context.tokenizer, context.config.model.image_size, source.context)
+        painter.weights, painter.batch_size = _weights(context, source.saved, by_layer=False), batch_size
+    return painter
 
 
 def _keep_in_compute_type(context: Context, source: Source) -> None:
@@ -150,24 +187,25 @@ def _keep_in_compute_type(context: Context, source: Source) -> None:
     from easylaunch.config.tree import with_value
 
     model, history = context.config.model, source.resolved.history.get(("model", "param_dtype"), [])
-    if isinstance(model, Transformer) and len(history) <= (source.saved is not None):
-        on_cpu = context.mesh.devices.flat[0].platform == "cpu"
-        dtype = ("float32" if on_cpu else "bfloat16") if model.dtype == "auto" else model.dtype
-        if dtype != "float32":
-            context.config = with_value(context.config, ("model", "param_dtype"), dtype)
+    # A recurrence's rates would lose too much.
+    if isinstance(model, Network) and not isinstance(model, Recurrent) and len(history) <= (source.saved is not None):
+        dtype = model.dtype_on(context.mesh.devices.flat[0].platform)
+        param_dtype = model.param_dtype if dtype == "float32" else dtype
+        context.config = with_value(context.config, ("model", "param_dtype"), param_dtype)
 
 
 def _weights(context: Context, saved: Saved | None, by_layer: bool) -> dict[str, Any]:
     import jax
     from jax.sharding import NamedSharding, PartitionSpec
 
+    from easylaunch.hub.names import STACK
     from easylaunch.training.restoring import restore_hooks
     from easylaunch.training.state import State
     from easylaunch.training.weights import load_weights
 
     layout, hooks = context.layout, restore_hooks(saved, context.layout, context.config.hooks) if saved else {}
     weights = State(load_weights(context, saved), {}, None, hooks=hooks).eval_weights
-    for name in filter(layout.is_stacked, list(weights)) if by_layer else ():
+    for name in [name for name in weights if by_layer and name.startswith(STACK)]:
         sharding = NamedSharding(layout.mesh, PartitionSpec(*layout.shapes[name].sharding.spec[1:]))
         weights[name] = jax.block_until_ready(jax.jit(list, out_shardings=sharding)(weights[name]))
     return weights

@@ -31,7 +31,7 @@ class Recomputed:
 
     def __call__(self, feeds: Sequence[Feed]) -> Any:
         found = []
-        for _, ids, _, end in feeds:
+        for _, ids, _, end, _ in feeds:
             inputs = np.zeros((1, bucket(end, self.chunk, least=32)), np.int32)
             inputs[0, :end] = ids[:end]
             found.append(np.asarray(self._program({"inputs": inputs, "last": np.int32(end - 1)}, self._weights)))

@@ -14,6 +14,8 @@ class Feed(NamedTuple):
     ids: list[int]
     start: int
     end: int
+    pixels: Any = None
+    """The tiles of the images among `ids`."""
 
 
 class Runner(Protocol):

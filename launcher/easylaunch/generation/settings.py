@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from easylaunch.config.fields import Bounds, Settings, Verbatim, fields_of
 from easylaunch.config.units import Count, Natural, NonNegative, Positive, Share
@@ -22,6 +22,13 @@ _LACKING = {
     "sequence_bias": [], "suppress_tokens": [], "typical_p": 1, "guidance_scale": 1, "forced_bos_token_id": None,
     "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
 }  # fmt: skip
+
+
+class Illustrated(NamedTuple):
+    """A prompt with images beside it, as a row of training data may have them."""
+
+    messages: Any
+    images: list[Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +63,9 @@ class Sampling(Settings):
     """Report each token's log-probability, with those of this many of the likeliest."""
 
 
-def _checked(key: str, value: Any, name: str) -> Any:
-    if key not in (declared := fields_of(Sampling)):
-        Sampling(**{key: value})  # It names the nearest key.
+def _checked(key: str, value: Any, name: str, kind: type = Sampling) -> Any:
+    if key not in (declared := fields_of(kind)):
+        kind(**{key: value})  # It names the nearest key.
     try:
         return coerce(value, declared[key].hint)
     except ValueError as error:
@@ -89,3 +96,21 @@ def sampling_for(generation: Mapping[str, Any], given: Mapping[str, Any]) -> Sam
 
 def ignored_keys(generation: Mapping[str, Any]) -> list[str]:
     return [key for key, neutral in _LACKING.items() if generation.get(key) not in (None, neutral)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Painting(Settings):
+    """How an image is made."""
+
+    steps: Count = 20
+    """Images: steps from noise to the image."""
+    guidance: NonNegative = 1.0
+    """Images: above 1, follow the text more closely than the model would."""
+    image_guidance: NonNegative = 1.0
+    """Images: the same for the source image."""
+    seed: int | None = None
+    """Makes the draws repeat."""
+
+
+def painting_for(given: Mapping[str, Any]) -> Painting:
+    return Painting(**{key: _checked(key, value, key, Painting) for key, value in given.items() if value is not None})

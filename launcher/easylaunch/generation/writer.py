@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from easylaunch.generation.sampling import Sampler
 from easylaunch.generation.settings import Sampling
 from easylaunch.generation.text import Spelling, Transcript
 from easylaunch.hub.pretrained import stop_ids
-from easylaunch.models.transformer import CausalLM
+from easylaunch.models.language import LanguageModel
 from easylaunch.parallel.layout import Layout
 from easylaunch.training.compiling import Compiler
 
@@ -40,15 +40,16 @@ class Writer:
         self, compiler: Compiler, layout: Layout, tokenizer: Tokenizer, generation: Mapping[str, Any], context: int
     ) -> None:
         self.tokenizer, self.generation, self.context = tokenizer, dict(generation), context
-        self.encode, self.spelling = Prompts(tokenizer), Spelling(tokenizer)
+        model = layout.model(cast(Weights, layout.shapes))
+        self.has_cache = isinstance(model, LanguageModel) and type(model).__module__.startswith("easylaunch.")
+        """A user's subclass may compute anything, so it is only ever called whole."""
+        self.encode, self.spelling = (
+            Prompts(tokenizer, model.model.shape if self.has_cache else None),
+            Spelling(tokenizer),
+        )
         self._compiler, self._layout = compiler, layout
         self._engine: Engine | None = None
         self._weights: Weights | None = None
-
-    @property
-    def has_cache(self) -> bool:
-        shapes: Weights = self._layout.shapes
-        return type(self._layout.model(shapes)) is CausalLM
 
     def hold(self, weights: Weights | None) -> None:
         """Takes other weights, and empties the cache. None frees the memory of both."""
@@ -67,7 +68,15 @@ class Writer:
         stops = [*sampling.stop, prompt.ending] if isinstance(prompt.ending, str) else sampling.stop
         ids = [*stop_ids(self.generation, self.tokenizer.eos_id), prompt.ending, *map(self.spelling.special.get, stops)]
         transcript = Transcript(self.spelling, [] if prompt.is_chat else prompt.ids[-6:], stops)
-        return Request(prompt.ids, sampling, transcript, {x for x in ids if isinstance(x, int)}, self.context, choice)
+        return Request(
+            prompt.ids,
+            sampling,
+            transcript,
+            {x for x in ids if isinstance(x, int)},
+            self.context,
+            choice,
+            prompt.pixels(),
+        )
 
     def engine(self, slots: int) -> Engine:
         """With at least so many slots. A larger one takes the place of the last, with none of its requests."""

@@ -17,8 +17,9 @@ _SECTIONS = ("seed", "model", "lora", "data", "objective", "optimizer", "schedul
 def model_card(run: Run, library: str | None) -> str:
     """It may be published, so a path is cut to its last part."""
     base = run.config["model"].get("pretrained")
+    task = "image-text-to-text" if run.config["model"]["type"] == "vision_language" else "text-generation"
     header: dict[str, Any] = {"tags": ["easylaunch"]}
-    header |= {"library_name": library, "pipeline_tag": "text-generation"} if library else {}
+    header |= {"library_name": library, "pipeline_tag": task} if library else {}
     header |= {"base_model": base} if base and not os.path.isabs(base) else {}
     metrics = latest([line for line in read_metrics(run.saved.folder) if line["step"] <= run.saved.step])
     shown = {key: value for key, value in metrics.items() if key.startswith(("train/", "eval/"))}

@@ -39,13 +39,13 @@ def stored_tensors(run: "Run") -> Tensors:
         return Tensor(tuple(shape), lambda index: load(name)[index])
 
     found = {name: tensor(name, shape) for name, shape in facts["shapes"]["weights"].items()}
-    return unstacked(found) if run.is_transformer else found
+    return unstacked(found) if run.is_built_in else found
 
 
 def merged_tensors(run: "Run") -> Tensors:
     weights, model = stored_tensors(run), run.config["model"]
     base = base_tensors(run.base, model.get("new_tokens", 0)) if run.saved.facts().get("without_base") else {}
-    if run.is_transformer and model.get("quantization", "none") != "none":
+    if run.is_built_in and model.get("quantization", "none") != "none":
         weights = as_trained(weights, base, model["quantization"])
     weights = {name: tensor.rounded(model["param_dtype"]) for name, tensor in base.items()} | weights
     added = {name: weights.pop(name).whole() for name in list(weights) if name.endswith(ADDED)}

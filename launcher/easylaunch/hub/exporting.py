@@ -11,10 +11,11 @@ from easylaunch.data.tokenizer import Tokenizer, load_tokenizer
 from easylaunch.errors import UsageError
 from easylaunch.hub.card import model_card
 from easylaunch.hub.configs import write_config
-from easylaunch.hub.families import OWN
+from easylaunch.hub.families import OWN, OWN_IMAGE
 from easylaunch.hub.pretrained import Run, stop_ids
+from easylaunch.hub.vision_configs import processor_files
 from easylaunch.hub.writing import check_target, replacing, write_json, write_weights
-from easylaunch.models.settings import model_name
+from easylaunch.models.settings import VisionLanguage, model_name
 from easylaunch.parallel.joining import is_first_process
 from easylaunch.parallel.membership import is_first_launched
 from easylaunch.reporting.log import Log
@@ -81,6 +82,8 @@ def _check(run: Run, target: Path, dtype: str, adapter: bool, base: str | None) 
         raise UsageError(f"dtype {dtype!r} is unknown. Use float32, bfloat16 or float16.")
     if adapter and not run.lora.rank:
         raise UsageError(f"{folder} has no adapter: its lora.rank is 0. Leave out --adapter.")
+    if adapter and run.config["model"]["type"] == "image":
+        raise UsageError("PEFT has no class for this model of images. Leave out --adapter.")
     if (adapter or base) and not run.saved.facts().get("without_base"):
         flag = "--adapter" if adapter else "--base"
         raise UsageError(f"{folder} is no adapter on a model.pretrained, and holds all its weights. Leave out {flag}.")
@@ -93,15 +96,24 @@ def _write(run: Run, folder: Path, dtype: str, adapter: bool, shard_bytes: float
     from easylaunch.hub.names import Names
 
     tensors, tokenizer = run.tensors(), load_tokenizer(run.tokenizer)
-    if run.is_transformer or "tokenizer" in run.config["data"]:
+    if run.is_built_in:
+        tokenizer.add_special(run.shape.special_tokens)
+    if run.is_built_in or "tokenizer" in run.config["data"]:
         _write_tokenizer(tokenizer, folder)
-    if not run.is_transformer:
+    if not run.is_built_in:
         write_weights(folder, "model", tensors, dtype, shard_bytes, log)
         return None
     family, config = write_config(run.shape)
-    if family == OWN:
+    is_own = OWN in (family, config.get("text_config", {}).get("model_type"))
+    if family == OWN_IMAGE:
+        write_json(folder / "config.json", config | {"dtype": dtype})
+        write_weights(folder, "model", tensors, dtype, shard_bytes, log)
+        return None
+    for name, content in processor_files(run.shape, family).items() if isinstance(run.shape, VisionLanguage) else ():
+        write_json(folder / name, content)
+    if is_own:
         log.warning("No class of transformers has this shape's options together, so only easylaunch loads the export.")
-    elif run.shape.family not in (None, family):
+    elif getattr(run.shape, "family", None) not in (None, family):
         log.warning(f"The family {run.shape.family} cannot hold this shape, so it is written as {family}.")
     generation = _generation(run, tokenizer)
     write_json(folder / "generation_config.json", generation)
@@ -116,7 +128,7 @@ def _write(run: Run, folder: Path, dtype: str, adapter: bool, shard_bytes: float
     ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     write_json(folder / "config.json", config | ids | {"dtype": dtype, "torch_dtype": dtype})
     write_weights(folder, "model", Names(run.shape, family).to_theirs(tensors), dtype, shard_bytes, log)
-    return None if family == OWN else "transformers"
+    return None if is_own else "transformers"
 
 
 def _write_adapter(run: Run, merged: Any, names: Any, folder: Path, dtype: str, log: Log) -> None:

@@ -1,4 +1,4 @@
-"""Hugging Face's model families, each as options of the one decoder and a table of names."""
+"""Hugging Face's model families, each as options of a built-in model and a table of names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,8 +12,19 @@ SHAPE = (
     "rope_theta", "rope_scaling", "rope_local_base_freq", "sliding_window", "layer_types",
 )  # fmt: skip
 """The settings of the decoder that its weights and a config.json fix."""
-OWN = "easylaunch"
-"""The family of every shape that transformers has no class for."""
+VISION = {
+    "vision_hidden_size": 1152,
+    "vision_intermediate_size": 3072,
+    "vision_num_hidden_layers": 12,
+    "vision_num_attention_heads": 16,
+    "vision_hidden_act": "gelu_pytorch_tanh",
+    "vision_layer_norm_eps": 1e-6,
+    "image_size": 224,
+    "patch_size": 32,
+}
+"""Those of an image encoder, each with the value that transformers takes if it is absent."""
+OWN, OWN_IMAGE = "easylaunch", "easylaunch_image"
+"""The families of the shapes that transformers has no class for."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,14 @@ class Family:
     """Its names for parts of ours. Layers that share a name are fused there, in this order."""
     transposed: bool = False
     """Whether the matrices of its blocks are [inputs, outputs]."""
+    kind: str = "transformer"
+    """Its model.type."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Regular expressions and their replacements, which turn a whole name of ours into its own, one after another."""
+    harmless: tuple[str, ...] = ()
+    """Keys of config.json that only start the weights, choose a kernel, or repeat another."""
+    unadaptable: tuple[str, ...] = ()
+    """Layers for which PEFT refuses an adapter, or ignores it."""
 
 
 def _sizes(*sizes: int | None, **others: Any) -> dict[str, Any]:
@@ -49,6 +68,21 @@ _GEMMA = _sizes(256000, 2304, 9216, 26, 8, 4, 256, max_position_embeddings=8192,
     "query_pre_attn_scalar": 256,
 }
 _GEMMA_DESIGN = {"norm_type": "rms_offset", "sandwich_norm": True, "scale_embeddings": True}
+
+_SMOLVLM = {
+    r"^model\.": "model.text_model.",
+    r"^connector\.": "model.connector.modality_projection.proj.",
+    r"^(vision_model.*)input_layernorm": r"\1layer_norm1",
+    r"^(vision_model.*)post_attention_layernorm": r"\1layer_norm2",
+    r"^(vision_model.*)o_proj": r"\1out_proj",
+    r"^(vision_model.*)up_proj": r"\1fc1",
+    r"^(vision_model.*)down_proj": r"\1fc2",
+    r"^vision_model\.layers": "vision_model.encoder.layers",
+    r"^vision_model\.(\w+_embedding)": r"vision_model.embeddings.\1",
+    r"^vision_model": "model.vision_model",
+}
+_CONNECTOR = {"scale_factor": 2, "image_token_id": 128257, "tie_word_embeddings": False}
+_IMAGE = (*SHAPE[:5], "image_size", "patch_size")
 
 FAMILIES = {
     "llama": Family(
@@ -122,4 +156,42 @@ FAMILIES = {
         transposed=True,
     ),
     OWN: Family("EasylaunchForCausalLM", {}),
-}
+    "mamba": Family(
+        "MambaForCausalLM",
+        dict(zip(SHAPE, (50280, 768, None, 32), strict=False))
+        | {"state_size": 16, "conv_kernel": 4, "time_step_rank": None, "use_bias": False, "use_conv_bias": True}
+        | {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True},
+        only={"hidden_act": "silu", "rms_norm": True},
+        kind="mamba",
+        renames={r"^model\.embed_tokens": "model.embeddings", r"^model\.norm": "model.norm_f", r"^model": "backbone"},
+        harmless=(
+            "d_inner", "d_model", "n_layer", "fused_add_norm", "pad_vocab_size_multiple", "rescale_prenorm_residual",
+            "residual_in_fp32", "time_step_floor", "time_step_init_scheme", "time_step_max", "time_step_min",
+            "time_step_scale", "use_associative_scan", "use_mambapy",
+        ),
+        unadaptable=("dt_proj", "out_proj"),
+    ),
+    "rwkv": Family(
+        "RwkvForCausalLM",
+        dict(zip(SHAPE, (50277, 4096, None, 32), strict=False))
+        | {"attention_hidden_size": None, "max_position_embeddings": 1024}
+        | {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": False},
+        keys={"max_position_embeddings": "context_length"},
+        kind="rwkv",
+        renames={r"^model\.pre_ln": "model.layers.0.pre_ln"},
+        layers={"model": "rwkv", "layers": "blocks", "embed_tokens": "embeddings", "norm": "ln_out", "lm_head": "head"},
+        harmless=("rescale_every",),
+    ),
+    **{
+        name.lower(): Family(
+            f"{name}ForConditionalGeneration", _CONNECTOR, kind="vision_language", renames=_SMOLVLM,
+            harmless=("vocab_size",)
+        )
+        for name in ("Idefics3", "SmolVLM")
+    },
+    OWN_IMAGE: Family("EasylaunchForImageGeneration", dict.fromkeys(_IMAGE), kind="image"),
+}  # fmt: skip
+
+
+def families_of(kind: str) -> list[str]:
+    return [name for name, family in FAMILIES.items() if family.kind == kind]

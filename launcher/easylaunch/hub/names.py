@@ -1,7 +1,6 @@
-"""Between the decoder's weights, one for each layer, and a family's own names, fusions and orientation."""
+"""Between a built-in model's weights, one for each layer, and a family's own names, fusions and orientation."""
 
 import re
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,8 +9,7 @@ from flax import nnx
 from easylaunch.errors import ConfigError
 from easylaunch.hub.families import FAMILIES
 from easylaunch.hub.tensors import Tensor, Tensors, joined
-from easylaunch.models.settings import Transformer
-from easylaunch.models.transformer import CausalLM
+from easylaunch.models.settings import Network
 
 EMBEDDING, HEAD, STACK = "model.embed_tokens.weight", "lm_head.weight", "model.layers."
 _BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)$")
@@ -21,18 +19,17 @@ _BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)$")
 def unstacked(tensors: Tensors) -> Tensors:
     found: Tensors = {}
     for name, tensor in tensors.items():
-        if name.startswith(STACK):
-            found |= {f"{STACK}{n}.{name.removeprefix(STACK)}": tensor.layer(n) for n in range(tensor.shape[0])}
+        if "layers." in name:
+            found |= {name.replace("layers.", f"layers.{n}.", 1): tensor.layer(n) for n in range(tensor.shape[0])}
         else:
             found[name] = tensor
     return found
 
 
 class Names:
-    def __init__(self, shape: Transformer, family: str) -> None:
-        self.family, self._tied = FAMILIES[family], shape.tie_word_embeddings
-        build: Any = CausalLM
-        stored = nnx.to_flat_state(jax.eval_shape(lambda: nnx.state(build(shape, None, nnx.Rngs(0)))))
+    def __init__(self, shape: Network, family: str) -> None:
+        self.family, self._tied = FAMILIES[family], getattr(shape, "tie_word_embeddings", False)
+        stored = nnx.to_flat_state(jax.eval_shape(lambda: nnx.state(shape.module(nnx.Rngs(0)))))
         empty = {".".join(map(str, path)): Tensor(leaf.shape, np.zeros) for path, leaf in stored}  # type: ignore[arg-type]
         self.shapes = {name: tensor.shape for name, tensor in unstacked(empty).items()}
         self.parts: dict[str, list[str]] = {}
@@ -42,6 +39,8 @@ class Names:
             self.parts.setdefault(self.theirs(name), []).append(name)
 
     def theirs(self, name: str) -> str:
+        for pattern, replacement in self.family.renames.items():
+            name = re.sub(pattern, replacement, name)
         return ".".join(self.family.layers.get(part, part) for part in name.split("."))
 
     def is_transposed(self, ours: str) -> bool:
@@ -71,14 +70,15 @@ class Names:
         return found
 
     def _tidied(self, tensors: Tensors, where: str) -> Tensors:
-        embedding, root = self.theirs(EMBEDDING), self.theirs("model") + "."
-        if embedding.removeprefix(root) in tensors:  # The body was saved alone.
-            tensors = {name if name == HEAD else root + name: tensor for name, tensor in tensors.items()}
+        embedding, output = self.theirs(EMBEDDING), self.theirs(HEAD)
+        root, _, inner = embedding.partition(".")
+        if inner in tensors and embedding in self.parts:  # The body was saved alone.
+            tensors = {name if name == output else f"{root}.{name}": tensor for name, tensor in tensors.items()}
         tensors = {name: tensor for name, tensor in tensors.items() if not _BUFFERS.search(name)}
-        if self._tied and (head := tensors.pop(HEAD, None)):
+        if self._tied and (head := tensors.pop(output, None)):
             same = tensors.setdefault(embedding, head)
             if same.shape != head.shape or not all(map(np.array_equal, same.blocks(), head.blocks())):
                 raise ConfigError(
-                    f"{where}: {HEAD} differs from the embedding. Set tie_word_embeddings to false there."
+                    f"{where}: {output} differs from the embedding. Set tie_word_embeddings to false there."
                 )
         return tensors

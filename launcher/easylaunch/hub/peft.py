@@ -18,22 +18,22 @@ _ROWS = "token_adapter.trainable_tokens_delta"
 def merged(base: Tensors, adapter: Tensors, config: dict[str, Any], names: Names, where: str) -> Tensors:
     """`base` and the result have the family's names. `names` are the result's, which may have an untied head."""
     adapter = {name.removeprefix(_ROOT).replace(".base_layer.", "."): tensor for name, tensor in adapter.items()}
-    weights, embedding = dict(base), names.theirs(EMBEDDING)
+    weights, embedding, head = dict(base), names.theirs(EMBEDDING), names.theirs(HEAD)
 
     def layers(ending: str) -> list[str]:
         found = [name.removesuffix(f".{ending}") for name in adapter if name.endswith(f".{ending}")]
-        if strangers := [layer for layer in found if f"{layer}.weight" not in {*weights, HEAD}]:
+        if strangers := [layer for layer in found if f"{layer}.weight" not in {*weights, head}]:
             raise ConfigError(f"{where}: its base model has no layer {strangers[0]}. Check base_model_name_or_path.")
         return found
 
     stored = {name: name.replace(".token_adapter.", ".") for name in adapter if not name.endswith(_ROWS)}
-    whole = {plain: adapter.pop(name) for name, plain in stored.items() if plain in {*weights, HEAD}}
-    weights.setdefault(HEAD, weights[embedding])
+    whole = {plain: adapter.pop(name) for name, plain in stored.items() if plain in {*weights, head}}
+    weights.setdefault(head, weights[embedding])
     weights |= whole
     for layer in layers(_ROWS):
         ids, name = config.get("trainable_token_indices") or [], f"{layer}.weight"
         ids = _for_layer(ids, layer, []) if isinstance(ids, dict) else ids
-        tied = [HEAD] if name == embedding and HEAD not in base and HEAD not in whole else []
+        tied = [head] if name == embedding and head not in base and head not in whole else []
         rows = adapter.pop(f"{layer}.{_ROWS}").whole()
         weights |= {one: weights[one].with_rows(ids, rows) for one in (name, *tied) if ids}
     for down, up in (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")):
@@ -43,7 +43,7 @@ def merged(base: Tensors, adapter: Tensors, config: dict[str, Any], names: Names
             b, name = b * np.float32(alpha / len(a) ** (0.5 if config.get("use_rslora") else 1)), f"{layer}.weight"
             a, b = (
                 (b.T, a.T)
-                if "embedding" in down or (name != HEAD and names.is_transposed(names.parts[name][0]))
+                if "embedding" in down or (name != head and names.is_transposed(names.parts[name][0]))
                 else (a, b)
             )
             if (len(b), a.shape[1]) != weights[name].shape:
@@ -65,13 +65,14 @@ def adapter(
 ) -> tuple[Tensors, dict[str, Any]]:
     """The adapter's file and config. `trained` is the checkpoint and `result` the merged model, both by our names."""
     layers = {name.removesuffix(".weight"): parts for name, parts in names.parts.items() if name.endswith(".weight")}
-    embedding, tied = names.theirs(EMBEDDING).removesuffix(".weight"), HEAD not in names.parts
-    layers.setdefault("lm_head", [HEAD])
+    embedding, head = (names.theirs(one).removesuffix(".weight") for one in (EMBEDDING, HEAD))
+    tied = head not in layers
+    layers.setdefault(head, [HEAD])
     whole = {name.rpartition(".")[0] for name, parts in names.parts.items() if any(part in trained for part in parts)}
     # PEFT keeps rows or factors for a layer, never both. A copy of either side of a tie undoes that.
     both = bool(token_ids) and "lm_head.lora_A" in trained
-    whole |= {embedding, "lm_head"} if grown or both or (tied and embedding in whole) else set()
-    fused = names.to_theirs(result) | {HEAD: result.get(HEAD, result[EMBEDDING])}
+    whole |= {embedding, head} if grown or both or (tied and embedding in whole) else set()
+    fused = names.to_theirs(result) | {f"{head}.weight": result.get(HEAD, result[EMBEDDING])}
     tensors = {name: tensor for name, tensor in fused.items() if name.rpartition(".")[0] in whole}
     ranks = {}
     for layer, parts in layers.items():
@@ -83,7 +84,10 @@ def adapter(
             ranks[layer] = len(factors[0])
     if not ranks:
         raise UsageError("Every adapted layer also trained whole, which PEFT cannot hold. Leave out --adapter.")
-    with_rows = [layer for layer in (embedding, *["lm_head"] * (not tied)) if token_ids and layer not in whole]
+    if odd := sorted({layer.split(".")[-1] for layer in ranks} & {*names.family.unadaptable}):
+        advice = "Leave out --adapter, or train with lora.targets that leave those out."
+        raise UsageError(f"PEFT cannot adapt {' or '.join(odd)} in a {names.family.architecture}. {advice}")
+    with_rows = [layer for layer in (embedding, *[head] * (not tied)) if token_ids and layer not in whole]
     for layer in with_rows:
         rows = [fused[f"{layer}.weight"].rows(one, one + 1).whole() for one in token_ids]
         tensors[f"{layer}.{_ROWS}"] = Tensor.of(np.concatenate(rows))

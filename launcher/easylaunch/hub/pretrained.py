@@ -15,9 +15,9 @@ from easylaunch.config.layers import from_object
 from easylaunch.config.merge import merge
 from easylaunch.config.units import is_url, shown_path
 from easylaunch.errors import ConfigError, RunError
-from easylaunch.hub.configs import dropout_rates, read_config, shape_of
+from easylaunch.hub.configs import dropout_rates, family_of, read_config, shape_of
 from easylaunch.hub.files import KEY, ModelFiles
-from easylaunch.models.settings import Lora, Transformer, model_name
+from easylaunch.models.settings import KINDS, LanguageNetwork, Lora, Network, model_name
 from easylaunch.runs.checkpoints import Saved, find_checkpoint, run_folder_of
 from easylaunch.runs.folder import CHECKPOINTS, CONFIG, TOKENIZER, RunFolder
 from easylaunch.storage import Remote
@@ -39,7 +39,7 @@ class Pretrained(Protocol):
     """The rates that its files hold, which a run does not use."""
 
     @property
-    def shape(self) -> Transformer: ...
+    def shape(self) -> Network: ...
 
     @property
     def tokenizer(self) -> str | None:
@@ -59,7 +59,7 @@ class Pretrained(Protocol):
     def generation(self) -> dict[str, Any]: ...
 
     def tensors(self) -> "Tensors":
-        """By the decoder's names, one for each layer."""
+        """By our names, one for each layer."""
 
 
 def _is_place(name: str) -> bool:
@@ -124,9 +124,14 @@ class Model:
 
     def __init__(self, files: ModelFiles, config: dict[str, Any], ignored: Collection[str]) -> None:
         self.files, self.name, self.config = files, files.name, config
-        self.shape, self.dropout = read_config(config, f"{files}/config.json", ignored), dropout_rates(config)
+        self.shape: Any = read_config(config, f"{files}/config.json", ignored, self._preparation)
+        self.dropout = dropout_rates(config)
         if files.is_local:
             self.paths  # noqa: B018  Missing weights show at once.
+
+    def _preparation(self) -> Any:
+        alone = self.files.table("preprocessor_config.json")
+        return alone or (self.files.table("processor_config.json") or {}).get("image_processor", {})
 
     @cached_property
     def paths(self) -> list[Path]:
@@ -155,7 +160,7 @@ class Model:
         from easylaunch.hub.names import Names
         from easylaunch.hub.tensors import from_safetensors
 
-        return Names(self.shape, self.shape.family or "").to_ours(from_safetensors(self.paths), str(self.files))
+        return Names(self.shape, family_of(self.shape)).to_ours(from_safetensors(self.paths), str(self.files))
 
 
 class Adapter(Model):
@@ -189,8 +194,12 @@ class Adapter(Model):
         except ConfigError as error:
             advice = f"That is the base of {files}: set base_model_name_or_path in its adapter_config.json."
             raise ConfigError(f"{error} {advice}") from None
+        if not isinstance(self.base.shape, LanguageNetwork):
+            raise ConfigError(f"{KEY}: the base of {files} is no model of text. Mend base_model_name_or_path.")
         self.adapter, self.dropout = from_safetensors(self.paths), self.base.dropout | dropout_rates(config)
-        ends = [name for name in self.adapter if re.search(r"\.(lm_head|embed_tokens|wte)\.", name)]
+        ends = [
+            name for name in self.adapter if re.search(r"\.((lm_)?head|embed_tokens|wte|embeddings(?!\.p))\.", name)
+        ]
         tied = self.base.shape.tie_word_embeddings and all("token_adapter" in name for name in ends)
         rows = [self.adapter[name].shape[0] for name in ends if name.endswith(".weight") and "lora_" not in name]
         self.shape = replace(
@@ -217,7 +226,7 @@ class Adapter(Model):
         from easylaunch.hub.names import Names
         from easylaunch.hub.peft import merged
 
-        family = self.shape.family or write_config(self.shape)[0]
+        family = getattr(self.shape, "family", None) or write_config(self.shape)[0]
         base, names = Names(self.base.shape, family).to_theirs(self.base.tensors()), Names(self.shape, family)
         return names.to_ours(merged(base, self.adapter, self.config, names, str(self.files)), str(self.files))
 
@@ -232,21 +241,22 @@ class Run:
         self.lora = merge(Lora, [from_object(self.config.get("lora", {}))]).config
         self.digest, self.dropout = _hash(self.record.get("id"), saved.step), dict[str, Any]()
         self.tokenizer = f"{saved.folder.location}/{TOKENIZER}" if saved.folder.has(TOKENIZER) else "bytes"
-        self.is_transformer = self.config["model"]["type"] == "transformer"
+        self.is_built_in = self.config["model"]["type"] in KINDS
         self._base = base
 
     @cached_property
-    def trained_shape(self) -> Transformer:
-        if not self.is_transformer:
+    def trained_shape(self) -> Any:
+        if not self.is_built_in:
             raise ConfigError(f"{KEY}: {self.saved.folder} has a model of its own. Start from it with train.fork_from.")
-        rows = self.saved.facts()["shapes"]["weights"].get("model.embed_tokens.weight", [None])[0]
-        table, longest = {"vocab_size": rows}, self.config["data"].get("seq_len", 0)
-        table |= self.config["model"]
+        stored = self.saved.facts()["shapes"]["weights"].items()
+        rows = next((shape[0] for name, shape in stored if name.endswith("embed_tokens.weight")), None)
+        table = {"vocab_size": rows} | self.config["model"] | self.record.get("shape", {})
+        longest = self.config["data"].get("seq_len", 0)
         table["max_position_embeddings"] = max(table.get("max_position_embeddings", 0), longest) or 2048
         return shape_of(table, f"{self.saved.folder}/{CONFIG}")
 
     @cached_property
-    def shape(self) -> Transformer:
+    def shape(self) -> Any:
         untied = "lm_head.lora_A" in self.saved.facts()["shapes"]["weights"]
         return replace(self.trained_shape, tie_word_embeddings=False) if untied else self.trained_shape
 

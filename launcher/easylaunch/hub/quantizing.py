@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from easylaunch.hub.names import STACK
 from easylaunch.hub.tensors import Index, Tensor, Tensors
 from easylaunch.models.quantization import CODES, FORMATS, SCALES, Format, codes_of, dequantized, scales_of
 
@@ -43,10 +44,15 @@ def restored(codes: Tensor, scales: Tensor, format: Format) -> Tensor:
     return Tensor((codes.shape[0], codes.shape[1] * format.per_byte), read)
 
 
+def is_rounded(name: str, dimensions: int) -> bool:
+    """Whether model.quantization is meant for this weight of one layer's."""
+    return name.startswith(STACK) and name.endswith(".weight") and dimensions == 2
+
+
 def as_trained(tensors: Tensors, base: Tensors, format_name: str) -> Tensors:
     """A run's weights, with the rounding that it trained on. `base` has those that its checkpoint leaves out."""
     format = FORMATS[format_name]
-    layers = [name for name in base if name.endswith("_proj.weight") and name not in tensors]
+    layers = [name for name, one in base.items() if is_rounded(name, len(one.shape)) and name not in tensors]
     both = {name + part: quantized(base, name + part, format) for name in layers for part in (CODES, SCALES)} | tensors
     whole = {whole_name(name) for name in both if name.endswith(CODES)}
     others = {name: tensor for name, tensor in both.items() if whole_name(name) == name}

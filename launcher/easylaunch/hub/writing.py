@@ -26,7 +26,8 @@ MODEL_FILES = (
     *_WEIGHTS, "model.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.index.json",
     "adapter_model.bin", "config.json", "adapter_config.json", "generation_config.json", "README.md", "tokenizer.json",
     "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
-    "merges.txt", "chat_template.jinja", "chat_template.json", "additional_chat_templates",
+    "merges.txt", "chat_template.jinja", "chat_template.json", "additional_chat_templates", "preprocessor_config.json",
+    "processor_config.json",
 )  # fmt: skip
 """What a new export replaces. Left behind, any of these could be loaded in place of a new file."""
 

@@ -1,6 +1,7 @@
 """Chooses a model's attention back end, and runs it shard by shard."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -31,16 +32,34 @@ def needs_of(context: "Context", shape: Any, dtype: str) -> backends.Needs:
     return backends.Needs(target(), dtype, length, shape.head_dim, frozenset(filter(features.get, features)))
 
 
-def choose_attention(context: "Context", shape: Any, dtype: str) -> tuple[str, int | None, str]:
+def attend_for(
+    context: "Context | None", shape: Any, key: str = "attention", length: int | None = None, segments: bool = False
+) -> Any:
+    """What a model's layers call. It is causal over the run's rows, or else both ways over `length` tokens.
+
+    The choice is noted under `key`.
+    """
+    if context is None:
+        return None
+    needs = needs_of(context, shape, shape.dtype)
+    if length:
+        needs = needs._replace(length=length, features=frozenset(["bidirectional", *["segments"] * segments]))
+    backend, block, context.reasons[key] = _chosen(context, shape, needs, key)
+    context.choices.update({key: backend} | ({f"{key}_block": block} if block else {}))
+    options = {"block_size": block, "soft_cap": shape.attn_logit_softcapping, "causal": not length}
+    return partial(sharded_attention, backend=backend, **options)
+
+
+def _chosen(context: "Context", shape: Any, needs: backends.Needs, key: str) -> tuple[str, int | None, str]:
     """The back end, its block size if one has been tuned, and the reason."""
-    needs, name = needs_of(context, shape, dtype), shape.attention
+    name = shape.attention
     heads_cover = shape.num_key_value_heads % (context.mesh.shape[FEATURES] * context.mesh.shape[TOKENS]) == 0
     # An accelerator's own kernel beats the ring's, and serves if the heads can be shared out instead of the tokens.
     if name == "auto" and usable(TOKENS) and (needs.target.platform == "cpu" or not heads_cover):
         needs = needs._replace(features=needs.features | {"sequence"})
     earlier, able = context.earlier_choices, backends.usable(needs)
-    if earlier.get("attention") in able and name in ("auto", earlier["attention"]):
-        return earlier["attention"], earlier.get("attention_block"), "the run began with it"
+    if earlier.get(key) in able and name in ("auto", earlier[key]):
+        return earlier[key], earlier.get(f"{key}_block"), "the run began with it"
     timed = [one for one in tuning.remembered(needs) if one.backend in able and name in ("auto", one.backend)]
     if timed:
         return timed[0].backend, timed[0].block_size, "it was the fastest in `doctor --tune`"

@@ -8,12 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from easylaunch.models.quantization import Codes, Format, Scales, codes_of, dequantized, scales_of
 from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, gathered, per_shard, token_spec, usable
 from easylaunch_kernels.linear import project
 from easylaunch_kernels.target import target
+
+Shape = Any
+"""A model's settings, with nothing left none or auto."""
 
 
 class Stacked(nnx.Module):
@@ -101,6 +105,19 @@ class Linear(Adaptable):
         return out if self.bias is None else out + self.bias[...].astype(out.dtype)
 
 
+def linear(
+    shape: Shape, rngs: nnx.Rngs, inputs: int, outputs: int, bias: bool = False, residual: bool = False
+) -> Linear:
+    """`residual`: it writes to the residual stream."""
+    std = shape.initializer_range / ((2 * shape.num_hidden_layers) ** 0.5 if residual else 1)
+    return Linear(inputs, outputs, std=std, dtype=shape.param_dtype, rngs=rngs, bias=bias)
+
+
+def features(x: Array, name: str) -> Array:
+    """A projection's output, under a name for remat. Left to itself, the partitioner may move tokens to the weights."""
+    return checkpoint_name(constrain(x, ROWS, TOKENS, FEATURES), name)
+
+
 class TiedHead(Adaptable):
     """An output layer whose matrix is the embedding's. It has no weight, unless it is adapted."""
 
@@ -135,6 +152,14 @@ class Embedding(Adaptable):
     def __call__(self, ids: Array) -> Array:
         rows = _look_up(self.with_token_rows(self.weight[...]), ids)
         return rows if self.scale == 1 else rows.astype(jnp.float32) * self.scale
+
+
+def patches(images: Array, size: int) -> Array:
+    """From [..., height, width, channels] to [..., patches, size × size × channels], row by row."""
+    *rows, height, width, channels = images.shape
+    cut = images[..., : height - height % size, : width - width % size, :]
+    grid = cut.reshape(*rows, height // size, size, width // size, size * channels).swapaxes(-2, -3)
+    return grid.reshape(*rows, -1, size * size * channels)
 
 
 class RMSNorm(nnx.Module):

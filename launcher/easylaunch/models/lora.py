@@ -76,7 +76,7 @@ def _check(lora: Lora, layers: dict[str, list[str]]) -> None:
 def _add_token_rows(nodes: dict[str, Any], ids: tuple[int, ...]) -> None:
     owners = [nodes.get(name) for name in ("model.embed_tokens", "lm_head")]
     if not all(isinstance(owner, Adaptable) for owner in owners):
-        raise ConfigError("lora.tokens needs the built-in transformer. Name the embedding in lora.also_train instead.")
+        raise ConfigError("lora.tokens needs a built-in model of text. Name the embedding in lora.also_train instead.")
     for owner in owners:
         if owner is not None and not isinstance(owner, TiedHead):
             if max(ids) >= len(owner.weight):

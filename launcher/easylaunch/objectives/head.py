@@ -54,7 +54,7 @@ def _has_head(model: Any) -> bool:
 
 def _call(function: Any, batch: dict[str, Array]) -> Array:
     """Passes a model whichever of the optional arguments it names."""
-    offered = {"positions": batch.get("positions"), "segments": batch.get("segments"), "keys": batch.get("rng")}
+    offered = {name: batch.get(name) for name in ("positions", "segments", "pixels")} | {"keys": batch.get("rng")}
     wanted = inspect.signature(function).parameters
     return function(batch["inputs"], **{name: value for name, value in offered.items() if name in wanted})
 

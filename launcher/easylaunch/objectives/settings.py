@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from easylaunch.config.fields import Bounds, Execution, Settings
-from easylaunch.config.units import NonNegative, Positive
+from easylaunch.config.units import NonNegative, Positive, ShareBelowOne
 
 if TYPE_CHECKING:
     from easylaunch.context import Context
@@ -59,3 +59,20 @@ class ORPO(Settings):
         from easylaunch.objectives.preference import odds_ratio
 
         return partial(odds_ratio, beta=self.beta)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flow(Settings):
+    """Flow matching: the squared error of the velocity from noise to the image."""
+
+    text_dropout: ShareBelowOne = 0.1
+    """Share of the rows that train without their text, which guidance needs."""
+    source_dropout: ShareBelowOne = 0.05
+    """The same for the source image."""
+    time_mean: float = -0.8
+    """Mean of the time's logit. A lower one trains more on noisier images."""
+
+    def create(self, context: "Context") -> Any:
+        from easylaunch.objectives.flow import flow_matching
+
+        return partial(flow_matching, settings=self)

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from easylaunch.context import Context
 
 
+NO_MATRIX = r"\.(A_log|time_mix_\w+)$"
+"""Mamba's rates and RWKV's shares have two or three dimensions, but multiply nothing as a matrix does."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Optimizer(Settings):
     """The keys that optimizers share. A subclass gives `direction`, or a whole `create`."""
@@ -29,7 +33,7 @@ class Optimizer(Settings):
     """Number type of the momentum. Second moments stay float32, because bfloat16 would lose their updates."""
 
     def decays_weight(self, name: str, dimensions: int) -> bool:
-        return dimensions >= 2 and not any(re.search(pattern, name) for pattern in self.no_decay)
+        return dimensions >= 2 and not any(re.search(pattern, name) for pattern in (NO_MATRIX, *self.no_decay))
 
     def decays(self, weights: dict[str, Any]) -> dict[str, bool]:
         """The `mask` for an Optax optimizer's weight decay."""

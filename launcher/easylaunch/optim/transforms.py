@@ -3,17 +3,15 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import optax
 
+from easylaunch.optim.optimizers import NO_MATRIX, Optimizer
 from easylaunch.parallel.layout import Layout, Weights
 
-if TYPE_CHECKING:
-    from easylaunch.optim.optimizers import Optimizer
-
-_NOT_HIDDEN = re.compile(r"embed|(^|[._])head\.")
+_NOT_HIDDEN = re.compile(rf"embed|(^|[._])head\.|{NO_MATRIX}")
 
 
 class Stackwise(optax.GradientTransformation):
@@ -49,7 +47,7 @@ class Schedule:
 
 
 def descend(
-    direction: optax.GradientTransformation, settings: "Optimizer", layout: Layout, schedule: Callable[[Any], Any]
+    direction: optax.GradientTransformation, settings: Optimizer, layout: Layout, schedule: Callable[[Any], Any]
 ) -> optax.GradientTransformation:
     """Steps against `direction` at the scheduled rate, with decoupled weight decay."""
     stackwise = isinstance(direction, Stackwise)

@@ -79,6 +79,14 @@ def _confirmed(context: Context, fitted: Fitted, row: dict[str, Any], hardware: 
         if peak <= hardware.capacity * (1 - _HEADROOM * bool(options)):
             context.log.info(needs)
             return fitted
+        if (
+            not options
+            and context.choices.get("remat", "full") != "full"
+            and work.decoder is None
+            and config.model.remat == "auto"
+        ):
+            context.choices["remat"] = "full"
+            return _confirmed(context, _built(context, fitted.compiler), row, hardware)
         if not options:
             raise ConfigError(f"{needs} `easylaunch plan` says what would fit.")
         context.log.info(f"{needs} Stepping down.")

@@ -32,7 +32,7 @@ def _memory(plan: Plan) -> Iterator[str]:
     if plan.is_doubtful:
         yield "  That is too close to call."
     if plan.work.decoder is None:
-        yield "  The activations of your own model are a rough guess. --compile settles it."
+        yield "  The activations of this type of model are a rough guess. --compile settles it."
 
 
 def _compiled(plan: Plan) -> Iterator[str]:

@@ -12,7 +12,7 @@ from easylaunch.config.tree import with_value
 from easylaunch.context import Context
 from easylaunch.errors import ConfigError
 from easylaunch.models.attention import needs_of
-from easylaunch.models.settings import Transformer
+from easylaunch.models.settings import ImageTransformer, Network, Transformer
 from easylaunch.models.transformer import CausalLM
 from easylaunch.objectives.settings import NextToken
 from easylaunch.objectives.terms import mean, minimized, terms
@@ -118,9 +118,11 @@ def _shard(weight: Weight, mesh: Mapping[str, int]) -> Shard:
 def surveyed(config: Config, chip: Chip) -> Workload:
     """The model is traced on one device of this machine, whatever that is."""
     built = config
-    if isinstance(config.model, Transformer):
-        automatic = "float32" if chip.platform == "cpu" else "bfloat16"
-        built = with_value(built, ("model", "dtype"), automatic if config.model.dtype == "auto" else config.model.dtype)
+    if isinstance(config.model, Network):
+        built = with_value(built, ("model", "dtype"), config.model.dtype_on(chip.platform))
+        if config.model.remat == "auto" and config.model.kind != "transformer" and chip.platform != "cpu":
+            built = with_value(built, ("model", "remat"), "selective")
+    if isinstance(config.model, Transformer | ImageTransformer):
         built = with_value(built, ("model", "attention"), "blockwise")
     context = Context(built, Log("none"))
     context.mesh = jax.make_mesh((1,) * len(AXES), AXES, (jax.sharding.AxisType.Auto,) * len(AXES))

@@ -8,7 +8,7 @@ from easylaunch.runs.metrics import Line
 
 
 class Sinks:
-    """A sink has some of `advance(step)`, `write(line)`, `flush()` and `close(status)`."""
+    """A sink has some of `advance(step)`, `write(line)`, `image(step, key, pixels)`, `flush()` and `close(status)`."""
 
     def __init__(self, log: Log) -> None:
         self.log = log
@@ -33,6 +33,10 @@ class Sinks:
         for name, keys in self._keys.items():
             if own := {key: value for key, value in line.items() if key != "step" and key.startswith(keys)}:
                 self._call("write", {"step": line["step"], **own}, only=name)
+
+    def image(self, step: int, key: str, pixels: Any) -> None:
+        for name in (name for name, keys in self._keys.items() if key.startswith(keys)):
+            self._call("image", step, key, pixels, only=name)
 
     def flush(self) -> None:
         self._call("flush")

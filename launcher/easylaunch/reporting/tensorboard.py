@@ -6,6 +6,7 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from typing import Any
 
 from easylaunch.runs.metrics import Line
 
@@ -16,7 +17,7 @@ try:
     from tensorboardX import RecordWriter
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.proto.summary_pb2 import Summary
-    from tensorboardX.summary import text
+    from tensorboardX.summary import image, text
 finally:
     if _hidden:
         del sys.modules["torch"]
@@ -49,6 +50,9 @@ class TensorBoard:
         self._add(step=line["step"], summary=Summary(value=values))
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush()
+
+    def image(self, step: int, key: str, pixels: Any) -> None:
+        self._add(step=step, summary=image(key, pixels, dataformats="HWC"))
 
     def flush(self) -> None:
         self._records.flush()

@@ -33,5 +33,10 @@ class WeightsAndBiases:
     def write(self, line: Line) -> None:
         self._run.log(dict(line))
 
+    def image(self, step: int, key: str, pixels: Any) -> None:
+        import wandb
+
+        self._run.log({"step": step, key: wandb.Image(pixels)})
+
     def close(self, status: str) -> None:
         self._run.finish(exit_code=int(status == "failed"))

@@ -58,7 +58,7 @@ def check_batch(context: Context) -> None:
 def create_data(context: Context) -> Data:
     has_vocabulary = hasattr(context.config.model, "vocab_size")
     created = context.once_a_disk(lambda: context.config.data.create(context))
-    data = as_data(created, context.vocab_size if has_vocabulary else None)
+    data = context.data = as_data(created, context.vocab_size if has_vocabulary else None)
     for rows in data.eval_sources.values() if data.train is None else [data.train]:
         context.row = (context.row or {}) | {name: array.shape[1:] for name, array in blank(rows).items()}
     return data

@@ -9,10 +9,11 @@ from flax import nnx
 
 from easylaunch.context import Context
 from easylaunch.errors import ConfigError
+from easylaunch.hub.quantizing import is_rounded
+from easylaunch.models.language import LanguageModel
 from easylaunch.models.lora import attach
 from easylaunch.models.quantization import CODES, FORMATS
-from easylaunch.models.settings import Transformer
-from easylaunch.models.transformer import CausalLM
+from easylaunch.models.settings import LanguageNetwork
 from easylaunch.optim.transforms import Schedule
 from easylaunch.optim.updater import Updater
 from easylaunch.parallel.layout import Layout
@@ -32,7 +33,7 @@ def create_layout(context: Context) -> Layout:
         model = context.config.model.create(context)
         if lora.rank and isinstance(model, nnx.Module):
             attach(model, lora, token_ids, context.rngs)
-        if format := getattr(context.config.model, "quantization", None) if isinstance(model, CausalLM) else None:
+        if format := getattr(context.config.model, "quantization", None) if isinstance(model, LanguageModel) else None:
             model.quantize(FORMATS[format], stays=lambda name: bool(lora.rank) and lora.trains(name))
         return model
 
@@ -40,7 +41,7 @@ def create_layout(context: Context) -> Layout:
     context.layout.check_patterns("lora.also_train", lora.also_train if lora.rank else ())
     for notice in context.layout.notices if is_first else ():
         context.log.info(notice)
-    if is_first and isinstance(model := context.config.model, Transformer) and model.quantization:
+    if is_first and isinstance(model := context.config.model, LanguageNetwork) and model.quantization:
         _check_rounding(context.layout, context.log)
     return context.layout
 
@@ -48,7 +49,7 @@ def create_layout(context: Context) -> Layout:
 def _check_rounding(layout: Layout, log: Log) -> None:
     if not any(name.endswith(CODES) for name in layout.shapes):
         raise ConfigError("lora.also_train leaves model.quantization no matrix to round. Remove one of the two.")
-    if whole := [name.split(".")[-2] for name in layout.shapes if name.endswith("_proj.weight")]:
+    if whole := [name.split(".")[-2] for name in layout.shapes if is_rounded(name, layout.member_rank(name))]:
         log.info(f"Not quantized in any layer, since lora.also_train names it in one: {', '.join(whole)}.")
 
 

@@ -33,6 +33,9 @@ class PreparedRows:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def expect(self, indices: np.ndarray) -> None:
+        getattr(self.rows, "expect", len)(indices)
+
     def take(self, indices: np.ndarray) -> Batch:
         batch = self.rows.take(indices)
         return batch | self.extra(indices, batch)

@@ -120,10 +120,10 @@ class EMA(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Samples(Settings):
-    """Logs what the model writes, every so many steps and at the end."""
+    """Logs the text or a grid of the images that the model makes, every so many steps and at the end."""
 
     prompts: tuple[Verbatim, ...] = ("",)
-    """Texts to continue. With chat or preference data, each is a user's turn."""
+    """Texts to continue; with chats or pairs, users' turns. A model of images by default takes held-out rows."""
     every: Count | None = None
     """Steps between samples."""
     max_tokens: Count = 64
@@ -132,6 +132,7 @@ class Samples(Settings):
     """0 takes the likeliest token. Otherwise the draws are seeded, and the same at each step."""
 
     def create(self, context: "Context") -> Any:
+        from easylaunch.training.hooks.painting import Grids
         from easylaunch.training.hooks.sampling import Sampler
 
-        return Sampler(self, context)
+        return (Grids if "has_source" in (context.row or {}) else Sampler)(self, context)

@@ -37,4 +37,4 @@ def summary(context: Context, parts: Parts, folder: str, row_length: int | None)
         "length": f"{context.total_steps:,} steps{tokens}{epochs}",
         "optimizer": f"{kinds['optimizer']}, peak rate {context.lr:g}, {kinds['scheduler']} schedule",
     }
-    return "\n".join(f"{name:<11}{text}" for name, text in lines.items())
+    return "\n".join(f"{name:<10} {text}" for name, text in lines.items())

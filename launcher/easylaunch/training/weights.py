@@ -40,7 +40,7 @@ def load_weights(context: Context, saved: Saved | None, names: Collection[str] |
         found |= _loaded(context, tensors, {name: wanted[name] for name in unrounded})
     from_base = [name for name in wanted if name not in found and not name.endswith(ADDED)]
     if from_base and (base := context.pretrained):
-        tensors = base_tensors(base, context.config.model.new_tokens)
+        tensors = base_tensors(base, getattr(context.config.model, "new_tokens", 0))
         if saved is None and context.training and names is None:
             advise(context, tensors)
         found |= _loaded(context, tensors, {name: wanted[name] for name in from_base})

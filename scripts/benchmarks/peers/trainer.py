@@ -22,9 +22,8 @@ class Announce(transformers.TrainerCallback):
 
 case = CASES[sys.argv[1]]
 batch_size, seq_len = case.batch_size, case.seq_len
-shape = transformers.LlamaConfig(
-    **case.shape, max_position_embeddings=seq_len, tie_word_embeddings=False, use_cache=False
-)
+family = {"transformer": "llama"}.get(case.kind, case.kind)
+shape = transformers.AutoConfig.for_model(family, **case.shape, max_position_embeddings=seq_len, use_cache=False)
 rows = [
     {"input_ids": ids, "labels": ids} for ids in torch.randint(case.shape["vocab_size"], (STEPS * batch_size, seq_len))
 ]
@@ -44,5 +43,5 @@ arguments = transformers.TrainingArguments(
     disable_tqdm=True,
 )
 transformers.Trainer(
-    transformers.LlamaForCausalLM(shape), arguments, train_dataset=rows, callbacks=[Announce()]
+    transformers.AutoModelForCausalLM.from_config(shape), arguments, train_dataset=rows, callbacks=[Announce()]
 ).train()

@@ -4,9 +4,15 @@ import collections
 import numbers
 from typing import Any
 
+import numpy as np
+
 from easylaunch.reporting.sinks import Sinks
 from easylaunch.runs.metrics import Line
 from easylaunch.training.run import Run
+
+
+def _is_image(value: Any) -> bool:
+    return getattr(value, "ndim", 0) == 3 and value.shape[2] == 3 and value.dtype == np.uint8
 
 
 class Reporting:
@@ -37,6 +43,8 @@ class Reporting:
             wait or all(x.is_ready() for x in self._waiting[0].values() if hasattr(x, "is_ready"))
         ):
             line = self._waiting.popleft()
+            for key in [key for key, value in line.items() if _is_image(value)]:
+                self.sinks.image(line["step"], str(key), np.asarray(line.pop(key)))
             plain = {str(key): value for key, raw in line.items() if (value := self._plain(run, key, raw)) is not None}
             self.sinks.write({"step": line["step"], **plain})
 
@@ -46,5 +54,7 @@ class Reporting:
             return value if isinstance(value, int | float | str) else float(value)
         if key not in self._refused:
             self._refused.add(key)
-            run.context.log.warning(f"The metric {key!r} is neither one number nor text, so it is not logged.")
+            run.context.log.warning(
+                f"The metric {key!r} is no number, text or image of RGB bytes, so it is not logged."
+            )
         return None

@@ -1,30 +1,17 @@
-"""The settings of the built-in models."""
+"""The settings of the decoder."""
 
 import math
-import re
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from easylaunch.config.fields import Bounds, Convert, Execution, Role, Settings
-from easylaunch.config.tree import derive
-from easylaunch.config.units import Count, Natural, Pattern, Positive, ShareBelowOne, absolute, could_be_hub_id
-from easylaunch.hub.families import FAMILIES
+from easylaunch.config.fields import Bounds, Execution, Settings
+from easylaunch.config.units import Count, Positive
+from easylaunch.hub.families import SHAPE, families_of
+from easylaunch.models.settings.network import AttentionName, LanguageNetwork, attention_problems
 
 if TYPE_CHECKING:
     from easylaunch.context import Context
-    from easylaunch.models.transformer import CausalLM
-
-AttentionName = Literal["auto", "vanilla", "sdpa", "blockwise", "flash", "cudnn", "splash", "ring"]
-
-
-def model_name(text: str) -> str:
-    return text if could_be_hub_id(text) else absolute(text)
-
-
-ModelName = Annotated[str, Convert("hub id, folder or run", model_name)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,35 +56,23 @@ class RopeScaling(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Transformer(Settings):
+class Transformer(LanguageNetwork):
     """A decoder. The defaults are Llama's design: RMSNorm, rotary positions, grouped-query attention and SwiGLU."""
 
-    pretrained: Annotated[ModelName | None, Role.LOCATION] = None
-    """Start from this hub model, folder, PEFT adapter or run. It sets the shape and the tokenizer."""
-    revision: str | None = None
-    """The branch or commit of a hub model."""
-    new_tokens: Natural = 0
-    """Rows to add to the pretrained vocabulary, for a larger data.tokenizer. Each starts as the mean row."""
-    ignore_options: Execution[tuple[str, ...]] = ()
-    """Keys of the pretrained config.json that easylaunch does not know, and that do not change the model."""
+    kind: ClassVar[str] = "transformer"
+    shape_keys: ClassVar[tuple[str, ...]] = SHAPE
+    inherited_keys: ClassVar[tuple[str, ...]] = ("family",)
+
     family: str | None = None
     """The model_type that export writes. By default the pretrained one, or else the first that fits the shape."""
-    vocab_size: Count | None = None
-    """Rows of the embedding. By default, the tokenizer's size."""
-    hidden_size: Count = 256
-    """Width of the residual stream."""
     intermediate_size: Count | None = None
     """Width of the MLP. By default 8/3 of hidden_size, rounded up to a multiple of 64."""
-    num_hidden_layers: Count = 4
-    """Number of layers."""
     num_attention_heads: Count = 4
     """Query heads in each layer."""
     num_key_value_heads: Count | None = None
     """Key and value heads, each shared by a group of query heads. By default, one for each query head."""
     head_dim: Count | None = None
     """Size of a head. By default, hidden_size / num_attention_heads."""
-    tie_word_embeddings: bool = False
-    """Use the embedding as the output matrix too."""
     qk_norm: bool = False
     """Apply RMSNorm to each head's queries and keys."""
     attn_logit_softcapping: Positive | None = None
@@ -137,24 +112,8 @@ class Transformer(Settings):
     """How many tokens a sliding layer sees, the current one included."""
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] = ()
     """A group of layers that repeats through the model. By default all slide, if there is a window."""
-    initializer_range: Positive = 0.02
-    """Standard deviation of new weights; divided by √(2 × layers) where they write to the residual stream."""
-    dropout: ShareBelowOne = 0.0
-    """Dropout on the embeddings and on each residual branch."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Number type of the matrix products. auto: bfloat16 on accelerators, float32 on a CPU. float16 cannot train."""
-    param_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """Number type of the weights. Small updates are lost in bfloat16."""
-    quantization: Literal["int8", "int8_block", "int4", "nf4"] | None = None
-    """Round the layers' matrices as they load, for evaluation and for LoRA."""
-    precision: Literal["default", "high", "highest"] = "default"
-    """Precision of float32 matrix products on accelerators; highest is true float32."""
     attention: Execution[AttentionName | str] = "auto"
     """Attention back end, or the name of one that a recipe registers. auto: the fastest that suits."""
-    remat: Execution[Literal["auto", "none", "selective", "full"]] = "auto"
-    """What the backward pass recomputes to save memory. auto: the fastest that fits."""
-    scan_layers: Execution[bool | Literal["auto"]] = "auto"
-    """Compile one group of layers and loop over it. auto: yes, except for up to 16 layers on a CPU."""
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -179,12 +138,8 @@ class Transformer(Settings):
 
     def problems(self) -> Iterator[str]:
         heads = self.num_attention_heads
-        # A recipe that registers a back end has imported the table. Otherwise that would only cost an import of JAX.
-        names = dict.fromkeys(
-            [*get_args(AttentionName), *getattr(sys.modules.get("easylaunch_kernels.backends"), "BACKENDS", ())]
-        )
-        if self.attention not in names:
-            yield f"attention {self.attention!r} is unknown. Use one of {', '.join(names)}, or register it in a recipe."
+        yield from super().problems()
+        yield from attention_problems(self.attention)
         if self.head_dim is None:
             yield f"hidden_size {self.hidden_size} does not divide over {heads} heads. Change one, or set head_dim."
         elif self.rotary_size % 2:
@@ -194,16 +149,10 @@ class Transformer(Settings):
             for key in ("short_factor", "long_factor"):
                 if len(getattr(scaling, key)) != self.rotary_size // 2:
                     yield f"rope_scaling.{key} needs {self.rotary_size // 2} numbers, one for each pair that turns."
-        widths = self.hidden_size, self.intermediate_size or 0, heads * (self.head_dim or 0)
-        if self.quantization in ("int4", "nf4") and any(width % 2 for width in widths):
-            yield f"quantization {self.quantization} packs weights in pairs, but a matrix has an odd width. Use int8."
         if self.learned_positions and self.max_position_embeddings is None:
             yield "learned_positions needs a number of them. Set max_position_embeddings."
-        for key in ("revision", "new_tokens", "ignore_options"):
-            if getattr(self, key) and not self.pretrained:
-                yield f"{key} is for a pretrained model. Set model.pretrained, or remove it."
-        if self.family not in (None, *FAMILIES):
-            yield f"family {self.family!r} is unknown. Use one of {', '.join(FAMILIES)}."
+        if self.family not in (None, *(families := families_of(self.kind))):
+            yield f"family {self.family!r} is unknown. Use one of {', '.join(families)}."
         if self.num_key_value_heads and heads % self.num_key_value_heads:
             yield f"num_key_value_heads {self.num_key_value_heads} must divide num_attention_heads {heads}."
         if len(self.layer_types) > self.num_hidden_layers:
@@ -211,61 +160,8 @@ class Transformer(Settings):
         if "sliding_attention" in self.layer_types and self.sliding_window is None:
             yield "layer_types has sliding layers. Set sliding_window."
 
-    def create(self, context: "Context") -> "CausalLM":
-        from easylaunch.models.attention import choose_attention, sharded_attention
+    def module(self, rngs: Any, context: "Context | None" = None) -> Any:
+        from easylaunch.models.attention import attend_for
         from easylaunch.models.transformer import CausalLM
 
-        on_cpu = context.mesh.devices.flat[0].platform == "cpu"
-        automatic = {
-            "dtype": "float32" if on_cpu else "bfloat16",
-            "remat": context.choices.get("remat", "none" if on_cpu else "selective"),
-            "scan_layers": not on_cpu or self.num_hidden_layers > 16,
-        }
-        chosen: dict[str, Any] = {
-            key: value if getattr(self, key) == "auto" else getattr(self, key) for key, value in automatic.items()
-        }
-        shape = derive(replace(self, vocab_size=context.vocab_size, **chosen))
-        backend, block, context.reasons["attention"] = choose_attention(context, shape, shape.dtype)
-        context.choices.update(chosen, attention=backend, **({"attention_block": block} if block else {}))
-        return CausalLM(
-            shape,
-            partial(sharded_attention, backend=backend, block_size=block, soft_cap=shape.attn_logit_softcapping),
-            context.rngs,
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lora(Settings):
-    """Low-rank adapters: the model's own weights are frozen, and small float32 matrices beside them train."""
-
-    rank: Natural = 0
-    """Rank of each adapter. 0 is off."""
-    alpha: Positive | None = None
-    """An adapter's product is scaled by alpha / rank. By default, twice the rank."""
-    dropout: ShareBelowOne = 0.0
-    """Dropout on each adapter's input."""
-    targets: tuple[Pattern, ...] = ()
-    """Patterns of the linear layers to adapt. By default, all but lm_head."""
-    also_train: tuple[Pattern, ...] = ()
-    """Patterns of the model's own weights that train as well."""
-    tokens: tuple[str, ...] = ()
-    """Tokens whose rows of the embedding and the output matrix train as well."""
-
-    @property
-    def scale(self) -> float:
-        return (self.alpha or 2 * self.rank) / self.rank
-
-    def derived(self) -> dict[str, Any]:
-        return {"alpha": 2.0 * self.rank} if self.rank else {}
-
-    def adapts(self, weight: str) -> bool:
-        if self.targets:
-            return any(re.search(pattern, weight) for pattern in self.targets)
-        return not weight.startswith("lm_head.")
-
-    def trains(self, weight: str) -> bool:
-        """Of one layer's weight. A stack has an adapter for each layer, which stays at zero where it is not wanted."""
-        layer, _, leaf = weight.rpartition(".")
-        if leaf in ("lora_A", "lora_B"):
-            return self.adapts(f"{layer}.weight")
-        return not self.rank or leaf == "token_rows" or any(re.search(pattern, weight) for pattern in self.also_train)
+        return CausalLM(self, attend_for(context, self), rngs)

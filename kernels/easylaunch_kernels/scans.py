@@ -1,0 +1,153 @@
+"""The recurrences of Mamba and RWKV, in chunks.
+
+The backward pass keeps the state at each chunk's start, and computes the others again. States are float32, whatever the
+inputs are. Within a chunk an accelerator takes all tokens at once, by an associative scan; a CPU takes them in turn,
+which keeps the state in its cache.
+"""
+
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from easylaunch_kernels.target import target
+
+State = tuple[Array, ...]
+
+_NEVER = -1e30
+"""The log of a weight of zero. It is finite, so that a difference of two is not NaN."""
+
+
+class _Recurrence(NamedTuple):
+    """A stretch of tokens is summed up as its decay, followed by the state that it makes out of nothing."""
+
+    stretch: Callable[..., State]
+    """Of one token."""
+    join: Callable[[State, State], State]
+    read: Callable[..., Array]
+    """The output, from the states before and after the token, and the token."""
+
+    def after(self, state: State, stretch: State) -> State:
+        return self.join((stretch[0], *state), stretch)[1:]
+
+    def in_turn(self, state: State, tokens: Any) -> tuple[State, Array]:
+        def step(before: State, token: Any) -> tuple[State, Array]:
+            after = self.after(before, self.stretch(*token))
+            return after, self.read(before, after, *token)
+
+        return lax.scan(jax.checkpoint(step, prevent_cse=False), state, tokens)
+
+    def at_once(self, state: State, tokens: Any) -> tuple[State, Array]:
+        after = self.after(state, lax.associative_scan(self.join, self.stretch(*tokens)))
+        before = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest[:-1]]), state, after)
+        return jax.tree.map(itemgetter(-1), after), self.read(before, after, *tokens)
+
+    def __call__(self, state: State, tokens: Any, chunk: int, associative: bool | None) -> tuple[Array, State]:
+        """`tokens` are [batch, length, ...]. One that is all zeros must leave the state as it is."""
+        length = tokens[0].shape[1]
+        count = -(-length // chunk)
+        size = -(-length // count)
+
+        def in_chunks(x: Array) -> Array:
+            x = jnp.pad(x.swapaxes(0, 1), [(0, count * size - length)] + [(0, 0)] * (x.ndim - 1))
+            return x.reshape(count, size, *x.shape[1:])
+
+        def run(state: State, tokens: Any) -> tuple[State, Array]:
+            wide = [x if x.dtype == bool else x.astype(jnp.float32) for x in tokens]
+            at_once = target().platform != "cpu" if associative is None else associative
+            state, out = (self.at_once if at_once else self.in_turn)(state, wide)
+            return state, out.astype(tokens[0].dtype)
+
+        state, out = lax.scan(jax.checkpoint(run, prevent_cse=False), state, list(map(in_chunks, tokens)))
+        return out.reshape(-1, *out.shape[2:])[:length].swapaxes(0, 1), state
+
+
+def _flags(flags: Array | None, like: Array, absent: bool) -> Array:
+    return (jnp.full(like.shape[:2], absent) if flags is None else jnp.asarray(flags, bool))[..., None]
+
+
+def selective_scan(
+    x: Array,
+    dt: Array,
+    a: Array,
+    b: Array,
+    c: Array,
+    *,
+    starts: Array | None = None,
+    real: Array | None = None,
+    state: Array | None = None,
+    chunk_size: int = 64,
+    associative: bool | None = None,
+) -> tuple[Array, Array]:
+    """Mamba's: h = exp(dt a) h + dt b x, and y = c · h. Gives y and the last h, which is [batch, size, channels].
+
+    `x` and `dt` are [batch, length, channels], `a` is [channels, size], and `b` and `c` are [batch, length, size].
+    The state is emptied before each token that `starts` marks, and passes by those that are not `real`.
+    """
+    rates = a.T.astype(jnp.float32)
+
+    def stretch(x: Array, dt: Array, b: Array, c: Array, starts: Array) -> State:
+        decay = jnp.where(starts[..., None], 0, jnp.exp(dt[..., None, :] * rates))
+        return decay, (dt * x)[..., None, :] * b[..., None]
+
+    def join(first: State, second: State) -> State:
+        return first[0] * second[0], first[1] * second[0] + second[1]
+
+    def read(before: State, after: State, x: Array, dt: Array, b: Array, c: Array, starts: Array) -> Array:
+        return jnp.sum(after[0] * c[..., None], -2)
+
+    real = _flags(real, x, True)
+    tokens = x, jnp.where(real, dt, 0), b, c, _flags(starts, x, False) & real
+    first = jnp.zeros((len(x), *rates.shape), jnp.float32) if state is None else state
+    out, (last,) = _Recurrence(stretch, join, read)((first,), tokens, chunk_size, associative)
+    return out, last
+
+
+def wkv_scan(
+    k: Array,
+    v: Array,
+    decay: Array,
+    bonus: Array,
+    *,
+    starts: Array | None = None,
+    real: Array | None = None,
+    state: Array | None = None,
+    chunk_size: int = 64,
+    associative: bool | None = None,
+) -> tuple[Array, Array]:
+    """RWKV-4's: the mean of `v` so far, weighted by exp(k), which `decay` (below 0) is added to at each later token.
+
+    The token's own k gets `bonus` instead. `k` and `v` are [batch, length, channels], and the others [channels].
+    Gives the means and the last state, [batch, 3, channels]: an exponent, and the two sums divided by its power.
+    `starts` and `real` are as in `selective_scan`.
+    """
+    decay, bonus = decay.astype(jnp.float32), bonus.astype(jnp.float32)
+
+    def alone(k: Array, v: Array) -> State:
+        exponent = lax.stop_gradient(k)  # It only scales the sums, and cancels out.
+        weight = jnp.exp(k - exponent)
+        return exponent, weight * v, weight
+
+    def stretch(v: Array, k: Array, starts: Array, real: Array) -> State:
+        exponent, *sums = alone(k, v)
+        return jnp.where(starts, _NEVER, real * decay), jnp.where(real, exponent, _NEVER), *(real * x for x in sums)
+
+    def join(first: State, second: State) -> State:
+        faded = first[1] + second[0]
+        exponent = lax.stop_gradient(jnp.maximum(faded, second[1]))
+        old, new = jnp.exp(faded - exponent), jnp.exp(second[1] - exponent)
+        return first[0] + second[0], exponent, old * first[2] + new * second[2], old * first[3] + new * second[3]
+
+    def read(before: State, after: State, v: Array, k: Array, starts: Array, real: Array) -> Array:
+        _, total, weight = recurrence.after(before, (jnp.where(starts, _NEVER, 0.0), *alone(k + bonus, v)))
+        return total / weight
+
+    recurrence, real = _Recurrence(stretch, join, read), _flags(real, k, True)
+    if state is None:
+        state = jnp.zeros((len(k), 3, k.shape[2]), jnp.float32).at[:, 0].set(_NEVER)
+    tokens = v, k, _flags(starts, k, False) & real, real
+    out, last = recurrence(jnp.unstack(state, axis=1), tokens, chunk_size, associative)
+    return out, jnp.stack(last, 1)

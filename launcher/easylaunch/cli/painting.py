@@ -1,0 +1,59 @@
+"""easylaunch generate, for a model that makes images."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from easylaunch.config.fields import fields_of
+from easylaunch.config.units import is_url, shown_path
+from easylaunch.data import readers
+from easylaunch.errors import DataError, UsageError
+from easylaunch.generation.opening import Source, open_painter
+from easylaunch.generation.settings import Painting
+from easylaunch.reporting.log import Log
+
+
+def paint(command: Any, source: Source) -> None:
+    """Prints the name of each file."""
+    if command.image[1:]:
+        raise UsageError("This model takes one source image. Give --image once.")
+    own = {"The prompt": (command.prompt or "", next(iter(command.image), None))}
+    asked = dict(_rows(command.prompts)) if command.prompts else own
+    wishes = {where + " " * copy: wish for where, wish in asked.items() for copy in range(command.count)}
+    names = _names(command.out or os.path.abspath("images"), len(wishes), command.image)
+    from easylaunch.training.compiling import persistent_cache
+
+    with Log(debug=source.resolved.config.debug) as log, persistent_cache():
+        options = {key: getattr(command, key) for key in fields_of(Painting)}
+        images = open_painter(source, log, command.batch_size).generate_many(wishes, **options)
+        for image, name in zip(images, names, strict=False):
+            try:
+                name.parent.mkdir(parents=True, exist_ok=True)
+                image.save(name, "PNG")
+            except OSError as error:
+                raise UsageError(f"{name} cannot be written: {error.strerror}. Give another --out.") from None
+            print(shown_path(str(name)), flush=True)
+
+
+def _rows(path: str) -> Iterator[tuple[str, tuple[Any, Any]]]:
+    for where, row in readers.rows(path, shown_path(path), "jsonl", ()):
+        row = {"prompt": row} if isinstance(row, str) else row
+        if not isinstance(row, dict) or not row.keys() & {"prompt", "image"}:
+            raise DataError(f'{where}: a row needs "prompt", "image" or both. Mend or remove it.')
+        image = row.get("image") or None
+        is_path = isinstance(image, str) and not image.startswith(("data:", "~")) and not is_url(image)
+        yield where, (row.get("prompt") or "", os.path.join(os.path.dirname(path), str(image)) if is_path else image)
+
+
+def _names(out: str, count: int, sources: tuple[str, ...]) -> Iterator[Path]:
+    if is_url(out):
+        raise UsageError(f"--out {out}: images go to a mounted file system. Give a path.")
+    if not out.lower().endswith(".png"):
+        return (name for number in itertools.count(1) if not (name := Path(out, f"{number:04}.png")).exists())
+    if count > 1:
+        raise UsageError(f"--out names one file, for {count} images. Give a folder.")
+    if os.path.realpath(out) in map(os.path.realpath, sources):
+        raise UsageError("--out would replace the source image. Give another.")
+    return iter([Path(out)])

@@ -1,0 +1,137 @@
+"""One image, from any of the ways that a row can give it."""
+
+import base64
+import contextlib
+import functools
+import hashlib
+import io
+import os
+import re
+import urllib.parse
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from easylaunch.config.units import is_url, shown_path
+from easylaunch.data.messages import shown
+from easylaunch.errors import DataError
+from easylaunch.storage import Remote
+
+MOST_PIXELS, MOST_BYTES = 64_000_000, 1 << 28
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+"""Pillow knows others, some of which it hands to outside programs."""
+
+
+@functools.cache
+def workers() -> ThreadPoolExecutor:
+    """Pillow decodes and scales without Python's lock."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "images")
+
+
+def stamp_of(path: str) -> list[int]:
+    status = os.stat(path)
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    where: str
+    """Its row and its name."""
+    path: str | None = None
+    content: Any = None
+    """In place of a path, the file's bytes."""
+    size: tuple[int, int] = (0, 0)
+    """The width and the height, upright. This and the rest are known once it is `checked`."""
+    digest: str = ""
+    stamp: list[int] | None = None
+
+    def read(self) -> bytes:
+        if self.path is None:
+            return bytes(self.content)
+        try:
+            if is_url(self.path):
+                return Remote(self.path).read()
+            if os.path.exists(self.path) and not os.path.isfile(self.path):
+                raise OSError(0, "it is not a file")
+            if os.path.getsize(self.path) > MOST_BYTES:
+                raise DataError(f"{self.where} is larger than {MOST_BYTES >> 20} MiB. Scale it down.")
+            with open(self.path, "rb") as file:
+                return file.read()
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise DataError(f"{self.where} cannot be read: {reason}. Mend the path, or remove the row.") from None
+
+    @contextlib.contextmanager
+    def _opened(self, content: bytes) -> Iterator[Image.Image]:
+        enormous = DataError(f"{self.where} has more than {MOST_PIXELS:,} pixels. Scale it down.")
+        try:
+            with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+                if image.width * image.height > MOST_PIXELS:
+                    raise enormous
+                yield image
+        except DataError:
+            raise
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            raise enormous from None
+        except Image.UnidentifiedImageError:
+            raise DataError(f"{self.where} is no image of a known format. Give {', '.join(_FORMATS)}.") from None
+        except Exception as error:  # Each format's reader has errors of its own.
+            raise DataError(f"{self.where} is damaged ({error}). Replace it.") from None
+
+    def checked(self) -> "Picture":
+        """It is decoded whole, so that any damage shows."""
+        content = self.read()
+        with self._opened(content) as image:
+            size = ImageOps.exif_transpose(image).size
+        stamp = stamp_of(self.path) if self.path and not is_url(self.path) else None
+        return replace(self, size=size, digest=hashlib.sha256(content).hexdigest()[:32], stamp=stamp)
+
+    def decoded(self) -> Image.Image:
+        """Upright and in RGB, with white behind what is transparent."""
+        with self._opened(self.read()) as opened:
+            image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I"):  # Of 16 bits, which `convert` would clip.
+                image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return image.convert("RGB")
+
+
+def picture(value: Any, where: str, folder: str | None) -> Picture:
+    """A path is relative to `folder`. With none, only what holds the image itself is taken."""
+    if isinstance(value, dict):  # As `datasets` and OpenAI write one.
+        value = next(filter(None, map(value.get, ("bytes", "path", "url"))), None)
+    if isinstance(value, Image.Image):
+        upright, file = ImageOps.exif_transpose(value), io.BytesIO()
+        (upright.convert("RGB") if upright.mode in ("CMYK", "YCbCr", "F") else upright).save(file, "PNG")
+        value = file.getvalue()
+    if isinstance(value, str) and value[:5].lower() == "data:":
+        try:
+            value = base64.b64decode(
+                re.sub(r"\s", "", urllib.parse.unquote(value.split(";base64,", 1)[1])), validate=True
+            )
+        except (IndexError, ValueError):
+            raise DataError(f"{where}: the image's data URL is not valid. Write data:image/png;base64,...") from None
+    if isinstance(value, bytes):
+        return Picture(f"{where}: the image", content=value)
+    if folder is None:
+        raise DataError(f"{where}: an image must be a data URL, as in data:image/png;base64,... Nothing is fetched.")
+    if not isinstance(value, str | os.PathLike) or not (name := os.fspath(value)):
+        raise DataError(f"{where}: {shown(value)} is no image. Give a path, or a data URL.")
+    if is_url(name):
+        raise DataError(f"{where}: the image {name[:200]} is not fetched. Download it, and give its path.")
+    path = (
+        os.path.join(folder, name)
+        if is_url(folder)
+        else os.path.abspath(os.path.join(folder, os.path.expanduser(name)))
+    )
+    return Picture(f"{where}: the image {shown_path(path)[:300]}", path)
+
+
+def all_checked(groups: Iterable[Iterable[Picture]]) -> list[tuple[Picture, ...]]:
+    pending = [[workers().submit(one.checked) for one in group] for group in groups]
+    return [tuple(one.result() for one in group) for group in pending]

@@ -1,0 +1,67 @@
+"""Rows with images, which are decoded by threads, ahead of the batch that needs them."""
+
+import abc
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import numpy as np
+
+from easylaunch.data.cache import Corpus
+from easylaunch.data.images.album import digest_of
+from easylaunch.data.images.pictures import Picture, workers
+from easylaunch.data.images.tiling import Tiling
+from easylaunch.data.packing import ExampleRows
+from easylaunch.data.rows import Batch, BuiltIn
+
+
+class PictureRows(BuiltIn, abc.ABC):
+    def __init__(self, decode: Callable[[Picture], np.ndarray]) -> None:
+        self._decode = decode
+        self._expected: dict[Picture, Future[np.ndarray]] = {}
+
+    @abc.abstractmethod
+    def pictures(self, index: int) -> list[Picture]: ...
+
+    def _begun(self, indices: np.ndarray) -> dict[Picture, Future[np.ndarray]]:
+        wanted = dict.fromkeys(one for index in indices for one in self.pictures(index))
+        return {one: self._expected.get(one) or workers().submit(self._decode, one) for one in wanted}
+
+    def expect(self, indices: np.ndarray) -> None:
+        """These rows will be taken next."""
+        self._expected = self._begun(indices)
+
+    def decoded(self, indices: np.ndarray) -> list[list[np.ndarray]]:
+        begun = self._begun(indices)
+        return [[begun[one].result() for one in self.pictures(index)] for index in indices]
+
+
+class Illustrated(PictureRows):
+    """Rows of examples, with `pixels`. Each has room for as many tiles as the fullest, so all have one shape."""
+
+    def __init__(self, rows: ExampleRows, corpus: Corpus, tiling: Tiling) -> None:
+        super().__init__(tiling.tiles)
+        self._rows, self._album, self._side = rows, corpus.album, tiling.side
+        self._documents = np.searchsorted(corpus.starts, rows.spans[..., 0], "right") - 1
+        if rows.digest is None:
+            self.most = tiling.most_tiles(rows.width)
+        else:
+            self.most = max(sum(map(tiling.count, self.pictures(index))) for index in range(len(rows)))
+            about = repr([vars(tiling), rows.width, len(rows), digest_of(corpus.album)]).encode()
+            self.digest = hashlib.sha256(
+                hashlib.sha256(corpus.tokens.data).digest() + rows.spans.tobytes() + about
+            ).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def pictures(self, index: int) -> list[Picture]:
+        documents = self._documents[self._rows.examples(index)].flat if self._album else ()
+        return [one for document in documents for one in self._album[document]]
+
+    def take(self, indices: np.ndarray) -> Batch:
+        pixels = np.zeros((len(indices), self.most, self._side, self._side, 3), np.uint8)
+        for row, images in zip(pixels, self.decoded(indices), strict=True):
+            if images:
+                row[: sum(map(len, images))] = np.concatenate(images)
+        return self._rows.take(indices) | ({"pixels": pixels} if self.most else {})

@@ -1,0 +1,62 @@
+"""How SmolVLM sees an image: as a grid of square tiles and then whole, each in the place of a run of tokens."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image
+
+from easylaunch.data.images.pictures import Picture
+from easylaunch.models.settings.vision import AROUND, IMAGE, WHOLE, VisionLanguage
+
+Size = tuple[int, int]
+
+
+def _with_longer_side(size: Size, longer: int, rounded: Callable[[int], int]) -> Size:
+    ratio = size[0] / size[1]
+    if size[0] >= size[1]:
+        return longer, max(rounded(int(longer / ratio)), 1)
+    return max(rounded(int(longer * ratio)), 1), longer
+
+
+class Tiling:
+    def __init__(self, model: VisionLanguage) -> None:
+        self.side, self.tokens, self.splits = model.image_size, model.tile_tokens, model.image_splitting
+        self.longest, self.resample = model.longest_edge or model.image_size, model.resample
+
+    def _sizes(self, size: Size) -> tuple[Size, Size]:
+        """The image is scaled twice: to its longest edge, and then to whole tiles."""
+
+        def in_tiles(length: int) -> int:
+            return max(math.ceil(length / self.side), 1) * self.side
+
+        first = _with_longer_side(size, self.longest, lambda shorter: shorter + shorter % 2)
+        return first, _with_longer_side(first, in_tiles(max(first)), in_tiles) if self.splits else (self.side,) * 2
+
+    def _grid(self, size: Size) -> tuple[range, range]:
+        """Its rows and columns. One tile alone is no grid."""
+        columns, rows = (length // self.side for length in self._sizes(size)[1])
+        return (range(rows), range(columns)) if rows * columns > 1 else (range(0), range(0))
+
+    def count(self, picture: Picture) -> int:
+        return math.prod(map(len, self._grid(picture.size))) + 1
+
+    def most_tiles(self, length: int) -> int:
+        """In a row of so many tokens. Each has two or more others before it."""
+        return max(length // (self.tokens + 2), 1)
+
+    def text(self, picture: Picture) -> str:
+        (rows, columns), tile = self._grid(picture.size), IMAGE * self.tokens
+        lines = [
+            "".join(f"{AROUND}<row_{row + 1}_col_{column + 1}>{tile}" for column in columns) + "\n" for row in rows
+        ]
+        return "".join(lines) + "\n" * bool(lines) + f"{AROUND}{WHOLE}{tile}{AROUND}"
+
+    def tiles(self, picture: Picture) -> np.ndarray:
+        """Bytes, [tiles, side, side, 3]."""
+        image, side, resample = picture.decoded(), self.side, Image.Resampling[self.resample.upper()]
+        for size in self._sizes(picture.size):
+            image = image.resize(size, resample)
+        pixels, (rows, columns) = np.asarray(image), self._grid(picture.size)
+        parts = [pixels[row * side :, column * side :][:side, :side] for row in rows for column in columns]
+        return np.stack([*parts, np.asarray(image.resize((side, side), resample))])

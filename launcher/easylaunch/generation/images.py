@@ -1,0 +1,47 @@
+"""Encodes a prompt's images one tile at a time, as the prompt is read. So one program serves any number of them."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from easylaunch.generation.runner import Feed, Weights
+from easylaunch.parallel.layout import Layout
+from easylaunch.training.compiling import Compiler, Program
+
+
+class Images:
+    def __init__(self, compiler: Compiler, layout: Layout, shape: Any) -> None:
+        def encode(batch: dict[str, Array], weights: Weights) -> Any:
+            model = layout.model(collections.defaultdict[str, Any](lambda: None, weights))
+            return model.image_features(batch["tile"][None])[0]
+
+        self._program, self._shape = Program(compiler, encode, out_shardings=layout.replicated), shape
+
+    def hold(self, weights: Weights) -> None:
+        self._weights = weights
+        self._last: dict[int, tuple[Any, int, np.ndarray]] = {}
+        """For each slot, its latest tile, since the next chunk may begin within that."""
+        if weights:
+            self._program.compile({"tile": np.zeros((*[self._shape.image_size] * 2, 3), np.uint8)}, weights)
+
+    def _features(self, feed: Feed, tile: int) -> np.ndarray:
+        last = self._last.get(feed.slot)
+        if not last or last[0] is not feed.pixels or last[1] != tile:
+            found = np.asarray(self._program({"tile": feed.pixels[tile]}, self._weights))
+            last = self._last[feed.slot] = feed.pixels, tile, found
+        return last[2]
+
+    def __call__(self, feeds: Sequence[Feed], size: tuple[int, int]) -> dict[str, np.ndarray]:
+        """What stands in for the feeds' image tokens. One that the model itself has written stands for nothing."""
+        token, each = self._shape.image_token_id, self._shape.tile_tokens
+        seen, is_seen = np.zeros((*size, self._shape.hidden_size), np.float32), np.zeros(size, bool)
+        for row, feed in enumerate(feeds):
+            places = [at for at in range(feed.start, feed.end) if feed.ids[at] == token and feed.pixels is not None]
+            for number, at in enumerate(places, feed.ids[: feed.start].count(token) if places else 0):
+                if number < each * len(feed.pixels):
+                    seen[row, at - feed.start] = self._features(feed, number // each)[number % each]
+                    is_seen[row, at - feed.start] = True
+        return {"seen": seen, "is_seen": is_seen}

@@ -1,0 +1,62 @@
+"""The image encoder's part of a config.json, and the files that say how images are prepared."""
+
+import math
+from typing import Any
+
+from easylaunch.errors import ConfigError
+from easylaunch.hub.decoder_configs import ACTIVATIONS
+from easylaunch.hub.families import FAMILIES, VISION
+from easylaunch.models.settings import VisionLanguage
+
+_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+"""By Pillow's number."""
+ENCODER_HARMLESS = ("model_type", "architectures", "size", "max_image_size", "use_base_siglip", "tie_word_embeddings")
+DECODER_HARMLESS = ("architectures", "perceiver_config", "pixel_shuffle_factor")
+"""What SmolVLM's files have kept from the code that trained it."""
+
+
+def read_encoder(rest: dict[str, Any]) -> dict[str, Any]:
+    """Takes the keys that it reads out of `rest`."""
+    settings = {key: rest.pop(key.removeprefix("vision_"), absent) for key, absent in VISION.items()}
+    if rest.get("num_channels") == 3:
+        del rest["num_channels"]
+    return settings | {"vision_hidden_act": ACTIVATIONS.get(act := settings["vision_hidden_act"], act)}
+
+
+def encoder_config(shape: VisionLanguage) -> dict[str, Any]:
+    return {key.removeprefix("vision_"): getattr(shape, key) for key in VISION}
+
+
+def read_preparation(config: dict[str, Any], image_size: int, where: str) -> dict[str, Any]:
+    """From preprocessor_config.json."""
+    only = {"do_resize": True, "do_rescale": True, "max_image_size": {"longest_edge": image_size}}
+    try:
+        odd = [key for key, value in only.items() if config.get(key, value) != value]
+        odd += ["rescale_factor"] * (not math.isclose(config.get("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-4))
+        if odd:
+            raise ValueError(f"{odd[0]} = {config[odd[0]]!r} is not implemented")
+        found: dict[str, Any] = {key: config[key] for key in ("image_mean", "image_std") if key in config}
+        found |= {} if config.get("do_normalize", True) else {"image_mean": [0] * 3, "image_std": [1] * 3}
+        found |= {"longest_edge": config["size"]["longest_edge"]} if "size" in config else {}
+        splits, resample = config.get("do_image_splitting", True), _FILTERS[config.get("resample", 1)]
+    except (ValueError, TypeError, LookupError) as error:
+        raise ConfigError(f"{where}: {error}. Mend the file, or use another model.") from None
+    return found | {"image_splitting": splits, "resample": resample}
+
+
+def processor_files(shape: VisionLanguage, family: str) -> dict[str, dict[str, Any]]:
+    name = FAMILIES[family].architecture.removesuffix("ForConditionalGeneration")
+    images = {
+        "image_processor_type": f"{name}ImageProcessor",
+        "do_image_splitting": shape.image_splitting,
+        "image_mean": shape.image_mean,
+        "image_std": shape.image_std,
+        "max_image_size": {"longest_edge": shape.image_size},
+        "resample": _FILTERS.index(shape.resample),
+        "size": {"longest_edge": shape.longest_edge},
+    }
+    named = {"processor_class": f"{name}Processor"}
+    return {
+        "preprocessor_config.json": images | named,
+        "processor_config.json": {"image_seq_len": shape.tile_tokens} | named,
+    }

@@ -1,0 +1,105 @@
+"""Mamba (Gu and Dao, 2023)."""
+
+import math
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from easylaunch.models.language import LanguageModel, Part, Store
+from easylaunch.models.layers import Linear, RMSNorm, Shape, Stacked, dropout, features, fold, linear, stack
+from easylaunch.models.recurrent import Body, Steps, by_channel, looking_back
+from easylaunch.parallel.activations import FEATURES, ROWS, constrain
+from easylaunch_kernels import selective_scan
+from easylaunch_kernels.scores import SAVED
+
+_FIRST_STEPS = math.log(1e-3), math.log(0.1)
+"""New channels' step sizes are spread between these."""
+
+
+class Convolution(nnx.Module):
+    """Causal, and of each channel alone."""
+
+    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+        size, bound = (shape.intermediate_size, 1, shape.conv_kernel), shape.conv_kernel**-0.5
+        self.weight = nnx.Param(jax.random.uniform(rngs.params(), size, shape.param_dtype, -bound, bound))
+        self.bias = nnx.Param(jnp.zeros(size[0], shape.param_dtype)) if shape.use_conv_bias else None
+
+    def __call__(self, x: Array, earlier: Array, steps: Steps) -> tuple[Array, Array]:
+        shifted, earlier = looking_back(x, earlier, steps)
+        taps = self.weight[:, 0, ::-1].T.astype(jnp.float32)
+        out: Any = sum(tap * one for tap, one in zip(taps, [x, *shifted], strict=True))
+        return (out if self.bias is None else out + self.bias[...]).astype(x.dtype), earlier
+
+
+def _scan(x: Array, dt: Array, a: Array, b: Array, c: Array, starts: Array, real: Array, state: Array) -> Any:
+    return selective_scan(x, dt, a, b, c, starts=starts, real=real, state=state)
+
+
+class Mixer(nnx.Module):
+    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+        channels, rank, size, dtype = shape.intermediate_size, shape.time_step_rank, shape.state_size, shape.param_dtype
+        self.in_proj = linear(shape, rngs, shape.hidden_size, 2 * channels, shape.use_bias)
+        self.conv1d = Convolution(shape, rngs)
+        self.x_proj = Linear(channels, rank + 2 * size, std=(3 * channels) ** -0.5, dtype=dtype, rngs=rngs)
+        self.dt_proj = Linear(rank, channels, std=(3 * rank) ** -0.5, dtype=dtype, rngs=rngs)
+        dt = jnp.exp(jax.random.uniform(rngs.params(), (channels,), jnp.float32, *_FIRST_STEPS))
+        self.dt_proj.bias = nnx.data(nnx.Param(jnp.log(jnp.expm1(dt)).astype(dtype)))
+        self.A_log = nnx.Param(jnp.tile(jnp.log(1.0 + jnp.arange(size)), (channels, 1)).astype(dtype))
+        self.D = nnx.Param(jnp.ones(channels, dtype))
+        self.out_proj = linear(shape, rngs, channels, shape.hidden_size, shape.use_bias, residual=True)
+        self.cuts = rank, rank + size
+
+    def __call__(self, x: Array, steps: Steps, state: Store, keys: Array | None) -> tuple[Array, Store]:
+        x, gate = (features(half, "wide") for half in jnp.split(self.in_proj(x, keys), 2, -1))
+        x, earlier = self.conv1d(x, state[0], steps)
+        x = jax.nn.silu(x)
+        dt, b, c = jnp.split(checkpoint_name(constrain(self.x_proj(x, keys), ROWS, None, None), "q"), self.cuts, -1)
+        # Step sizes add up over thousands of tokens, so they are never rounded.
+        dt = jax.nn.softplus(self.dt_proj(dt.astype(jnp.float32), keys))
+        scan = by_channel(_scan, "xxcrrrrx", len(x), x.shape[2])
+        y, last = scan(x, dt, -jnp.exp(self.A_log[...].astype(jnp.float32)), b, c, *steps, state[1])
+        y = (checkpoint_name(y, SAVED) + x * self.D[...].astype(x.dtype)) * jax.nn.silu(gate)
+        return checkpoint_name(self.out_proj(constrain(y, ROWS, None, FEATURES), keys), "down"), (earlier, last)
+
+
+class Block(Stacked):
+    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+        self.norm = RMSNorm(shape.hidden_size, eps=shape.layer_norm_epsilon, dtype=shape.param_dtype)
+        self.mixer = Mixer(shape, rngs)
+        self.dtype, self.dropout = shape.dtype, shape.dropout
+
+    def __call__(self, x: Array, steps: Steps, state: Store, keys: Array | None) -> tuple[Array, Store]:
+        mixed, state = self.mixer(self.norm(x).astype(self.dtype), steps, state, keys)
+        return constrain(x + dropout(mixed, self.dropout, fold(keys, 0)), ROWS, None, None), state
+
+
+class MambaBody(Body):
+    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+        super().__init__(shape, rngs)
+        self.layers = stack(partial(Block, shape), shape.num_hidden_layers, rngs)
+        self.norm = RMSNorm(shape.hidden_size, eps=shape.layer_norm_epsilon, dtype=shape.param_dtype)
+
+    def store(self, *_: Any) -> list[Part]:
+        shape = self.shape
+        return [
+            Part((shape.conv_kernel - 1, shape.intermediate_size), shape.dtype, (None, FEATURES)),
+            Part((shape.state_size, shape.intermediate_size), "float32", (None, FEATURES)),
+        ]
+
+
+class MambaLM(LanguageModel):
+    partition_rules: ClassVar = {
+        r"(embed_tokens|lm_head)\.weight": ("tensor", "fsdp"),
+        r"in_proj\.weight": ("tensor+fsdp", None),
+        r"out_proj\.weight": ("fsdp", "tensor"),
+        r"x_proj\.weight": (None, "tensor+fsdp"),
+        r"dt_proj\.weight|conv1d\.weight|A_log": ("tensor+fsdp",),
+    }
+
+    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+        super().__init__(MambaBody(shape, rngs), rngs)

@@ -1,0 +1,95 @@
+"""The body that Mamba and RWKV share: layers that each carry a state from token to token."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from easylaunch.models.language import Fed, Part, Store
+from easylaunch.models.layers import Embedding, Shape, dropout, fold
+from easylaunch.models.stacks import through
+from easylaunch.parallel.activations import FEATURES, ROWS, per_shard, usable
+
+
+class Steps(NamedTuple):
+    """[rows, length]"""
+
+    starts: Array
+    """The token begins a document, and sees nothing of what came before."""
+    real: Array
+    """False for padding, which is at a row's end and leaves the state as it is."""
+
+
+def looking_back(x: Array, earlier: Array, steps: Steps) -> tuple[list[Array], Array]:
+    """`x` as it was 1, 2, ... tokens ago, or zero before its document; and what is `earlier` for the next call.
+
+    `earlier` [rows, count, features] holds the inputs just before these.
+    """
+    count, length = earlier.shape[1], x.shape[1]
+    inputs = jnp.concatenate([earlier.astype(x.dtype), x], 1)
+    document = jnp.pad(jnp.cumsum(steps.starts, 1), [(0, 0), (count, 0)])
+
+    def within(inputs: Array, theirs: Array, own: Array) -> Array:
+        return jnp.where((theirs == own)[..., None], inputs, 0)
+
+    spans = (slice(count - back, count - back + length) for back in range(1, count + 1))
+    shifted = [within(inputs[:, span], document[:, span], document[:, count:]) for span in spans]
+    last = jnp.arange(len(x))[:, None], steps.real.sum(1, keepdims=True) + jnp.arange(count)
+    return shifted, within(inputs[last], document[last], document[:, -1:])
+
+
+def by_channel(scan: Callable[..., Any], kinds: str, rows: int, channels: int) -> Callable[..., Any]:
+    """`scan` for each device's own rows and channels. Its arguments are of the `kinds`, and it gives two of kind x.
+
+    x is [rows, any, channels], c is [channels, ...] and r is [rows, ...].
+    """
+    own_rows, own_channels = usable(ROWS, rows), usable(FEATURES, channels)
+    specs = {"x": (own_rows, None, own_channels), "c": (own_channels,), "r": (own_rows,)}
+    return per_shard(scan, tuple(PartitionSpec(*specs[kind]) for kind in kinds), PartitionSpec(*specs["x"]))
+
+
+class Body(nnx.Module):
+    """A layer is called with its input, the `Steps`, its state and keys, and gives its output and its new state.
+
+    The residual stream is float32.
+    """
+
+    layers: Any
+    norm: Any
+
+    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+        options: dict[str, Any] = {"std": shape.initializer_range, "dtype": shape.param_dtype, "rngs": rngs}
+        self.embed_tokens = Embedding(shape.vocab_size, shape.hidden_size, **options)
+        self.shape = nnx.static(shape)
+
+    @property
+    def kinds(self) -> tuple[None, ...]:
+        return (None,) * int(self.shape.num_hidden_layers)
+
+    def store(self, *_: Any) -> list[Part]:
+        raise NotImplementedError
+
+    def placed(self, embeddings: Array, positions: Array | None) -> Array:
+        return embeddings.astype(jnp.float32)
+
+    def __call__(self, embeddings: Array, positions: Array | None, segments: Array | None, keys: Array | None) -> Array:
+        segments = jnp.zeros(embeddings.shape[:2], int) if segments is None else segments
+        steps = Steps((segments != jnp.roll(segments, 1, 1)).at[:, 0].set(True), jnp.ones(segments.shape, bool))
+
+        def layer(_: None, block: Any, x: Array, keys: Array | None) -> Array:
+            return block(x, steps, [jnp.zeros((len(x), *one.shape), one.dtype) for one in self.store()], keys)[0]
+
+        x = dropout(self.placed(embeddings, positions), self.shape.dropout, fold(keys, 0))
+        return self.norm(through(self.layers, x, layer, self.shape, keys)).astype(self.shape.dtype)
+
+    def advance(self, _: None, x: Array, store: Store, fed: Fed) -> tuple[Array, Store]:
+        steps = Steps(fed.positions == 0, fed.positions >= 0)
+        # A slot's last sequence may have left NaN, which a reset within the scan would only multiply by zero.
+        state = [jnp.where(steps.starts[:, :1, None], 0, part[fed.slots]) for part in store]
+        x, state = self.layers(x, steps, state, None)
+        slots = jnp.where(steps.real.any(1), fed.slots, len(store[0]))
+        pairs = zip(store, state, strict=True)
+        return x, tuple(part.at[slots].set(new.astype(part.dtype), mode="drop") for part, new in pairs)

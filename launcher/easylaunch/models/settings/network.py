@@ -1,0 +1,110 @@
+"""What the settings of all built-in models share."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
+
+from easylaunch.config.fields import Convert, Execution, Role, Settings
+from easylaunch.config.tree import derive
+from easylaunch.config.units import Count, Natural, Positive, ShareBelowOne, absolute, could_be_hub_id
+
+if TYPE_CHECKING:
+    from easylaunch.context import Context
+
+AttentionName = Literal["auto", "vanilla", "sdpa", "blockwise", "flash", "cudnn", "splash", "ring"]
+
+
+def model_name(text: str) -> str:
+    return text if could_be_hub_id(text) else absolute(text)
+
+
+ModelName = Annotated[str, Convert("hub id, folder or run", model_name)]
+
+
+def attention_problems(name: str) -> Iterator[str]:
+    # A recipe that registers a back end has imported the table. Otherwise that would only cost an import of JAX.
+    registered = getattr(sys.modules.get("easylaunch_kernels.backends"), "BACKENDS", ())
+    if name not in (names := dict.fromkeys([*get_args(AttentionName), *registered])):
+        yield f"attention {name!r} is unknown. Use one of {', '.join(names)}, or register it in a recipe."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network(Settings):
+    """A built-in model. Its module is made from a shape: these settings with nothing left none or auto."""
+
+    kind: ClassVar[str]
+    """Its model.type."""
+    shape_keys: ClassVar[tuple[str, ...]]
+    """The settings that its weights and a config.json fix."""
+    inherited_keys: ClassVar[tuple[str, ...]] = ()
+    """Those that a pretrained model gives unless they are set."""
+    special_tokens: ClassVar[tuple[str, ...]] = ()
+    """They are added to a tokenizer that lacks them."""
+
+    pretrained: Annotated[ModelName | None, Role.LOCATION] = None
+    """Start from this hub model, folder, PEFT adapter or run. It sets the type, the shape and the tokenizer."""
+    revision: str | None = None
+    """The branch or commit of a hub model."""
+    ignore_options: Execution[tuple[str, ...]] = ()
+    """Keys of the pretrained config.json that easylaunch does not know, and that do not change the model."""
+    vocab_size: Count | None = None
+    """Rows of the embedding. By default, the tokenizer's size."""
+    hidden_size: Count = 256
+    """Width of the residual stream."""
+    num_hidden_layers: Count = 4
+    """Number of layers."""
+    initializer_range: Positive = 0.02
+    """Standard deviation of new weights; divided by √(2 × layers) where they write to the residual stream."""
+    dropout: ShareBelowOne = 0.0
+    """Dropout on the embeddings and on each residual branch."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Number type of the matrix products. auto: bfloat16 on accelerators, float32 on a CPU. float16 cannot train."""
+    param_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """Number type of the weights. Small updates are lost in bfloat16."""
+    precision: Literal["default", "high", "highest"] = "default"
+    """Precision of float32 matrix products on accelerators; highest is true float32."""
+    remat: Execution[Literal["auto", "none", "selective", "full"]] = "auto"
+    """What the backward pass recomputes to save memory. auto: the fastest that fits."""
+    scan_layers: Execution[bool | Literal["auto"]] = "auto"
+    """Compile one group of layers and loop over it. auto: yes, except for up to 16 layers on a CPU."""
+
+    def problems(self) -> Iterator[str]:
+        for key in ("revision", "new_tokens", "ignore_options"):
+            if getattr(self, key, None) and not self.pretrained:
+                yield f"{key} is for a pretrained model. Set model.pretrained, or remove it."
+
+    def dtype_on(self, platform: str) -> str:
+        return ("float32" if platform == "cpu" else "bfloat16") if self.dtype == "auto" else self.dtype
+
+    def shape(self, context: "Context") -> Self:
+        platform = context.mesh.devices.flat[0].platform
+        automatic = {
+            "dtype": self.dtype_on(platform),
+            "remat": context.choices.get("remat", "none" if platform == "cpu" else "selective"),
+            "scan_layers": platform != "cpu" or self.num_hidden_layers > 16,
+        }
+        chosen: dict[str, Any] = {
+            key: value if getattr(self, key) == "auto" else getattr(self, key) for key, value in automatic.items()
+        }
+        context.choices.update(chosen)
+        return derive(replace(self, vocab_size=context.vocab_size, **chosen))
+
+    def module(self, rngs: Any, context: "Context | None" = None) -> Any:
+        """Of a shape. With no context it has its weights, but cannot be called."""
+        raise NotImplementedError
+
+    def create(self, context: "Context") -> Any:
+        return self.shape(context).module(context.rngs, context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageNetwork(Network):
+    """One that predicts tokens."""
+
+    new_tokens: Natural = 0
+    """Rows to add to the pretrained vocabulary, for a larger data.tokenizer. Each starts as the mean row."""
+    tie_word_embeddings: bool = False
+    """Use the embedding as the output matrix too."""
+    quantization: Literal["int8", "int8_block", "int4", "nf4"] | None = None
+    """Round the layers' matrices as they load, for evaluation and for LoRA."""

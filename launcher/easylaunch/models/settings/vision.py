@@ -1,0 +1,106 @@
+"""The settings of the model that reads images."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+
+from easylaunch.config.fields import Bounds
+from easylaunch.config.tree import derive
+from easylaunch.config.units import Count, Natural, Positive
+from easylaunch.errors import ConfigError
+from easylaunch.hub.families import SHAPE, VISION
+from easylaunch.models.settings.transformer import Transformer
+
+if TYPE_CHECKING:
+    from easylaunch.context import Context
+
+IMAGE, AROUND, WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionLanguage(Transformer):
+    """SmolVLM's design: a SigLIP encoder, whose output takes the place of some of the decoder's tokens."""
+
+    kind: ClassVar = "vision_language"
+    shape_keys: ClassVar = (*SHAPE, *VISION, "scale_factor", "image_token_id", "image_mean", "image_std")
+    inherited_keys: ClassVar = ("family", "longest_edge", "image_splitting", "resample")
+    special_tokens: ClassVar = (IMAGE, AROUND, WHOLE, "<end_of_utterance>")
+
+    vision_hidden_size: Count = 256
+    """Width of the encoder."""
+    vision_intermediate_size: Count | None = None
+    """Width of its MLP. By default, four times vision_hidden_size."""
+    vision_num_hidden_layers: Count = 4
+    """Its layers."""
+    vision_num_attention_heads: Count = 4
+    """Its heads."""
+    vision_hidden_act: Literal["silu", "gelu", "gelu_pytorch_tanh", "relu"] = "gelu_pytorch_tanh"
+    """Its activation."""
+    vision_layer_norm_eps: Positive = 1e-6
+    """Added to the variance in its norms."""
+    image_size: Count = 128
+    """Side of the square tiles that it takes, in pixels."""
+    patch_size: Count = 16
+    """Side of a patch."""
+    scale_factor: Count = 2
+    """A square of this many patches a side becomes one token."""
+    image_token_id: Natural | None = None
+    """The token whose places the images take. By default, the tokenizer's `<image>`."""
+    image_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    """Taken off red, green and blue, which run from 0 to 1."""
+    image_std: tuple[Positive, ...] = (0.5, 0.5, 0.5)
+    """They are then divided by this."""
+    longest_edge: Annotated[int | None, Bounds(at_least=1, at_most=4096)] = None
+    """An image is first scaled to this size. By default the pretrained model's, or else image_size."""
+    image_splitting: bool = True
+    """Show an image as tiles, and then whole. Otherwise only whole, which is far cheaper."""
+    resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "lanczos"
+    """How images are scaled."""
+
+    @property
+    def tile_tokens(self) -> int:
+        return (self.image_size // self.patch_size // self.scale_factor) ** 2
+
+    @property
+    def encoder(self) -> Transformer:
+        """Its layers are the decoder's, with other settings."""
+        own = {key.removeprefix("vision_"): getattr(self, key) for key in VISION if key.startswith("vision_")}
+        own["rms_norm_eps"] = own.pop("layer_norm_eps")
+        shared = ("initializer_range", "dtype", "param_dtype", "attention", "remat", "scan_layers")
+        design: dict[str, Any] = {"attention_bias": True, "mlp_bias": True, "gated_mlp": False, "norm_type": "layer"}
+        return derive(Transformer(**own, **design, **{key: getattr(self, key) for key in shared}))
+
+    def derived(self) -> dict[str, Any]:
+        own = {"vision_intermediate_size": 4 * self.vision_hidden_size, "longest_edge": self.image_size}
+        return super().derived() | own
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.vision_hidden_size % (heads := self.vision_num_attention_heads):
+            yield f"vision_hidden_size {self.vision_hidden_size} does not divide over {heads} heads. Change one."
+        if (side := self.image_size // self.patch_size) % self.scale_factor or not side:
+            yield f"image_size {self.image_size} must be a multiple of patch_size × scale_factor. Change one."
+        for key in ("image_mean", "image_std"):
+            if len(getattr(self, key)) != 3:
+                yield f"{key} needs three numbers: for red, green and blue."
+
+    def image_token(self, context: "Context") -> int:
+        """The tokenizer's, which must be the model's."""
+        own = int(context.tokenizer.for_transformers.convert_tokens_to_ids(IMAGE))
+        if self.image_token_id not in (None, own):
+            fault = f"model.image_token_id is {self.image_token_id}, but {IMAGE} is {own} in the tokenizer"
+            raise ConfigError(f"{fault}. Set data.tokenizer to the model's own.")
+        return own
+
+    def shape(self, context: "Context") -> Self:
+        token = self.image_token(context) if self.image_token_id is None else self.image_token_id
+        context.facts["shape"] = {"image_token_id": token}
+        return replace(super().shape(context), image_token_id=token)
+
+    def module(self, rngs: Any, context: "Context | None" = None) -> Any:
+        from easylaunch.models.attention import attend_for
+        from easylaunch.models.vision import VisionLM
+
+        patches = (self.image_size // self.patch_size) ** 2
+        attend = attend_for(context, self)
+        return VisionLM(self, attend, attend_for(context, self.encoder, "vision_attention", patches), rngs)
