@@ -43,7 +43,20 @@ CONFIGS = {
     | {"partial_rotary_factor": 0.75, "rope_parameters": _LONG},
 }
 GPT2 = {"vocab_size": 271, "n_embd": 30, "n_layer": 3, "n_head": 6, "n_inner": 50, "n_positions": 256}
-FAMILIES = [*CONFIGS, "gpt2"]
+_NO_HEADS = {
+    "vocab_size": 271,
+    "hidden_size": 22,
+    "num_hidden_layers": 3,
+    "layer_norm_epsilon": 1e-3,
+    "eos_token_id": 2,
+}
+UNLIKE = {
+    "gpt2": GPT2 | {"bos_token_id": 1, "eos_token_id": 2},
+    "mamba": _NO_HEADS
+    | {"expand": 3, "state_size": 5, "conv_kernel": 3, "time_step_rank": 7, "use_bias": True, "pad_token_id": None},
+    "rwkv": _NO_HEADS | {"intermediate_size": 50, "rescale_every": 0},
+}
+FAMILIES = [*CONFIGS, *UNLIKE]
 IDS = np.random.default_rng(0).integers(256, size=(2, 33))
 
 
@@ -53,7 +66,7 @@ def save_model(family, folder, **options):
     import torch
     import transformers
 
-    settings = GPT2 | {"bos_token_id": 1, "eos_token_id": 2} if family == "gpt2" else _ODD | CONFIGS[family]
+    settings = UNLIKE.get(family) or _ODD | CONFIGS[family]
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
@@ -98,6 +111,15 @@ def our_logits(run=None, ids=IDS, **sections):
         return np.asarray(jax.jit(lambda weights: layout.model(weights)(ids, positions=positions))(weights))
 
 
+def attention(base, name="vanilla"):
+    """For a model that has any."""
+    return (
+        {"attention": name}
+        if hasattr(easylaunch.load_config(model={"pretrained": str(base)}, data={"seq_len": 2}).model, "attention")
+        else {}
+    )
+
+
 def fine_tune(base, run_dir="run", **sections):
     """Two large steps, after which every weight that trains has moved."""
     usual = {
@@ -106,7 +128,7 @@ def fine_tune(base, run_dir="run", **sections):
         "optimizer": {"lr": 0.03},
         "scheduler": {"type": "constant"},
         "log": {"tensorboard": False},
-        "model": {"pretrained": str(base), "scan_layers": True, "attention": "vanilla"},
+        "model": {"pretrained": str(base), "scan_layers": True, **attention(base)},
     }
     merged = {name: usual.get(name, {}) | sections.get(name, {}) for name in usual | sections}
     return easylaunch.train(merged | {"run_dir": run_dir})

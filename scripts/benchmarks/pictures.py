@@ -38,13 +38,18 @@ def shapes() -> None:
 def edits() -> None:
     with tempfile.TemporaryDirectory() as folder:
         painter, rows = _trained("edits", folder)
-        sources = [Image.open(io.BytesIO(row["source"])) for row in rows]
-        made = {name: np.stack([*painter.generate_many([(name, x) for x in sources], seed=0)]) for name in drawn.EDITS}
+        sources = np.stack([np.asarray(Image.open(io.BytesIO(row["source"]))) for row in rows])
+        made = {
+            name: np.stack([*painter.generate_many([(name, row["source"]) for row in rows], seed=0)])
+            for name in drawn.EDITS
+        }
     print(f"Each edit of {len(rows)} pictures. Errors are over that of copying the source.")
     print(f"{'':<10}{'squared':>10}{'absolute':>10}{'squared, told another':>24}")
     for name, edit in drawn.EDITS.items():
-        truth = np.stack([edit(np.asarray(one)) for one in sources]).astype(float)
-        copying = abs(np.stack(sources) - truth)
-        ratios = {(told, n): np.mean(abs(x - truth) ** n) / np.mean(copying**n) for told, x in made.items() for n in (1, 2)}
+        truth = np.stack([edit(one) for one in sources]).astype(float)
+        copying = abs(sources - truth)
+        ratios = {
+            (told, n): np.mean(abs(x - truth) ** n) / np.mean(copying**n) for told, x in made.items() for n in (1, 2)
+        }
         other = min(ratios[told, 2] for told in made if told != name)
         print(f"{name:<10}{ratios[name, 2]:>10.4f}{ratios[name, 1]:>10.4f}{other:>24.2f}")

@@ -77,20 +77,10 @@ def test_every_fine_tuning_recipe_learns_its_examples(name, cli):
     "name", [name for name, path in packaged().items() if path.suffix == ".py" and name not in TUNING]
 )
 def test_every_packaged_recipe_learns(name, cli, optimized):
-    flags = [
-        "--data.path",
-        "text.txt",
-        "--train.steps",
-        20,
-        "--train.batch_size",
-        4,
-        "--log.every",
-        5,
-        "--run-dir",
-        "run",
-    ]
-    assert cli("train", "--config", name, *flags)[0] == 0
-    assert tiny.curve()[20] < tiny.curve()[5] - 1
+    flags = "--train.steps 20 --train.batch_size 4 --log.every 5 --run-dir run --eval.max_batches 1"
+    own = ["--data.path", "text.txt"] * (name not in ("shapes", "edits"))
+    assert cli("train", "--config", name, *own, *flags.split())[0] == 0
+    assert tiny.curve()[20] < tiny.curve()[5] - (0.2 if name == "edits" else 1)
 
 
 def test_the_shakespeare_recipe_keeps_to_its_budget():

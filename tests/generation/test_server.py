@@ -16,8 +16,10 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+import easylaunch
 import tiny
 from easylaunch.serving.worker import Worker
+from pictures import data_url, noise, sections
 
 # The client deprecates /v1/completions.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
@@ -277,3 +279,31 @@ def test_an_open_address_is_warned_of_and_a_taken_port_is_explained(cli, models)
         line = process.stderr.readline()
         process.kill()
     assert "Anyone who reaches 0.0.0.0" in line
+
+
+def test_images_come_as_data_urls_and_nothing_is_fetched_or_read(workplace):
+    def asking(url):
+        return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}}]}]
+
+    own = sections(
+        "vision_language", model={"initializer_range": 0.5}, train={"steps": 1}, data={"eval_fraction": None}
+    )
+    easylaunch.train(own | {"run_dir": "run"})
+    with serving("run", "--batch-size", 1, "--context", 40) as server, socket.create_server(("127.0.0.1", 0)) as host:
+        options = {"model": "run", "max_tokens": 1, "logprobs": True}
+        replies = [server.chat(messages=asking(data_url(noise(seed))), **options) for seed in (0, 0, 1)]
+        first, same, other = (reply.choices[0].logprobs.content[0].logprob for reply in replies)
+        assert first == same != other and server.metric("compiles_total") == 0
+        local = f"http://127.0.0.1:{host.getsockname()[1]}/0.png"
+        for url in (
+            "0.png",
+            str(workplace / "0.png"),
+            f"file://{workplace}/0.png",
+            local,
+            "data:image/png;base64,AAAA",
+        ):
+            with pytest.raises(openai.BadRequestError, match="must be a data URL|no image of a known format"):
+                server.chat(messages=asking(url), **options)
+        host.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            host.accept()

@@ -15,7 +15,7 @@ import tiny
 from easylaunch.hub.names import Names, unstacked
 from easylaunch.hub.tensors import Tensor
 from easylaunch.objectives.next_token import next_token
-from reference import FAMILIES, IDS, fine_tune, load_model, our_logits, our_model, save_model, their_logits
+from reference import FAMILIES, IDS, attention, fine_tune, load_model, our_logits, our_model, save_model, their_logits
 
 pytestmark = pytest.mark.slow
 
@@ -32,8 +32,8 @@ def test_logits_and_gradients_match_and_so_does_an_export_after_training(family)
     ids = np.random.default_rng(1).integers(271, size=(2, 256 if family == "llama" else 45))
     output = model(torch.tensor(ids), labels=torch.tensor(ids))
     output.loss.backward()
-    attention = "blockwise" if family == "gemma2" else "vanilla"
-    layout, weights = our_model(model={"pretrained": "base", "scan_layers": True, "attention": attention})
+    kernel = attention("base", "blockwise" if family == "gemma2" else "vanilla")
+    layout, weights = our_model(model={"pretrained": "base", "scan_layers": True, **kernel})
 
     def loss(weights):
         batch = {"inputs": ids[:, :-1], "targets": ids[:, 1:], "mask": np.ones_like(ids[:, 1:])}
@@ -99,6 +99,8 @@ def test_real_models_match(name):
         ("gemma2", {"also_train": ["embed_tokens"]}, {}),
         ("phi3", {"targets": ["[qv]_proj", "up_proj", "o_proj"]}, {}),
         ("gpt2", {}, {}),
+        ("mamba", {"targets": ["in_proj", "x_proj"]}, {}),
+        ("rwkv", {"targets": ["key", "output", "lm_head"]}, {}),
         ("qwen2", {"tokens": ["a"]}, {"new_tokens": 3}),
     ],
 )
