@@ -54,7 +54,7 @@ UNLIKE = {
     "gpt2": GPT2 | {"bos_token_id": 1, "eos_token_id": 2},
     "mamba": _NO_HEADS
     | {"expand": 3, "state_size": 5, "conv_kernel": 3, "time_step_rank": 7, "use_bias": True, "pad_token_id": None},
-    "rwkv": _NO_HEADS | {"intermediate_size": 50, "rescale_every": 0},
+    "rwkv": _NO_HEADS | {"intermediate_size": 50, "rescale_every": 0, "use_cache": False},
 }
 FAMILIES = [*CONFIGS, *UNLIKE]
 IDS = np.random.default_rng(0).integers(256, size=(2, 33))
