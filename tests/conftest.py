@@ -27,7 +27,7 @@ _all_devices = jax.devices
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_cache(tmp_path_factory):
-    """One cache for the session, so each tiny model is compiled once."""
+    """One cache for the session, so each tiny model is compiled once. Jobs' notes are in it, so workers share none."""
     os.environ["EASYLAUNCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 

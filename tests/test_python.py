@@ -18,13 +18,10 @@ from easylaunch import Config, Logging, Text, Train, Transformer
 
 
 def settings_of_the_process():
-    import loguru
-
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
     return (
         handlers,
         list(logging.root.handlers),
-        repr(loguru.logger),
         dict(jax.config.values),
         list(sys.path),
         sys.stderr,

@@ -93,13 +93,22 @@ BACKENDS = {
 _BUILT_IN = frozenset(BACKENDS)
 
 
-def register_backend(name: str, function: Function, features: Iterable[str] = (), **limits: Any) -> None:
+def register_backend(
+    name: str,
+    function: Function,
+    features: Iterable[str] = (),
+    *,
+    platform: str | None = None,
+    dtypes: tuple[str, ...] = Backend.dtypes,
+    largest_head: int | None = None,
+    block_sizes: tuple[int, ...] = (),
+) -> None:
     """Adds `function(q, k, v, segments, scoring, tuning)`. Calls that need more than its `features` are refused."""
     if name in _BUILT_IN or name == "auto":
         raise ValueError(f"{name!r} is a built-in back end. Choose another name")
     if unknown := set(features) - (known := FEATURES | {"sequence"}):
         raise ValueError(f"unknown feature {unknown.pop()!r}. The features are {', '.join(sorted(known))}")
-    BACKENDS[name] = Backend(function, frozenset(features), **limits)
+    BACKENDS[name] = Backend(function, frozenset(features), platform, dtypes, largest_head, block_sizes)
 
 
 def usable(needs: Needs) -> list[str]:

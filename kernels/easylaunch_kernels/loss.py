@@ -39,25 +39,25 @@ def token_log_probs(
     head: Array,
     targets: Array,
     *,
-    wanted: Array | None = None,
+    mask: Array | None = None,
     soft_cap: float | None = None,
     chunk_size: int | None = None,
 ) -> Array:
     """Each target's log-probability. The backward pass computes each chunk's logits again.
 
-    With `wanted`, the other tokens get 0 and cost next to nothing.
+    With `mask`, the other tokens get 0 and cost next to nothing.
     """
 
     def log_probs(hidden: Array, targets: Array) -> Array:
         logits = _logits(hidden, head.astype(hidden.dtype), soft_cap)
         return _picked(logits, targets) - jax.nn.logsumexp(logits, -1)
 
-    def if_wanted(hidden: Array, targets: Array, wanted: Array) -> Array:
-        return wanted * lax.cond(wanted.any(), log_probs, lambda *_: jnp.zeros(wanted.shape), hidden, targets)
+    def if_wanted(hidden: Array, targets: Array, mask: Array) -> Array:
+        return mask * lax.cond(mask.any(), log_probs, lambda *_: jnp.zeros(mask.shape), hidden, targets)
 
-    order = None if wanted is None else _first(wanted)
-    chunks = _chunks(chunk_size, order, hidden, targets, *([] if wanted is None else [wanted != 0]))
-    chunk = log_probs if wanted is None else if_wanted
+    order = None if mask is None else _first(mask)
+    chunks = _chunks(chunk_size, order, hidden, targets, *([] if mask is None else [mask != 0]))
+    chunk = log_probs if mask is None else if_wanted
     found = lax.map(jax.checkpoint(lambda xs: chunk(*xs)), chunks).reshape(-1)[: targets.size]
     return (found if order is None else _permuted(found, jnp.argsort(order))).reshape(targets.shape)
 

@@ -77,7 +77,7 @@ def selective_scan(
     c: Array,
     *,
     starts: Array | None = None,
-    real: Array | None = None,
+    mask: Array | None = None,
     state: Array | None = None,
     chunk_size: int = 64,
     associative: bool | None = None,
@@ -85,7 +85,7 @@ def selective_scan(
     """Mamba's: h = exp(dt a) h + dt b x, and y = c · h. Gives y and the last h, which is [batch, size, channels].
 
     `x` and `dt` are [batch, length, channels], `a` is [channels, size], and `b` and `c` are [batch, length, size].
-    The state is emptied before each token that `starts` marks, and passes by those that are not `real`.
+    The state is emptied before each token that `starts` marks, and passes by those outside `mask`.
     """
     rates = a.T.astype(jnp.float32)
 
@@ -99,8 +99,8 @@ def selective_scan(
     def read(before: State, after: State, x: Array, dt: Array, b: Array, c: Array, starts: Array) -> Array:
         return jnp.sum(after[0] * c[..., None], -2)
 
-    real = _flags(real, x, True)
-    tokens = x, jnp.where(real, dt, 0), b, c, _flags(starts, x, False) & real
+    mask = _flags(mask, x, True)
+    tokens = x, jnp.where(mask, dt, 0), b, c, _flags(starts, x, False) & mask
     first = jnp.zeros((len(x), *rates.shape), jnp.float32) if state is None else state
     out, (last,) = _Recurrence(stretch, join, read)((first,), tokens, chunk_size, associative)
     return out, last
@@ -113,7 +113,7 @@ def wkv_scan(
     bonus: Array,
     *,
     starts: Array | None = None,
-    real: Array | None = None,
+    mask: Array | None = None,
     state: Array | None = None,
     chunk_size: int = 64,
     associative: bool | None = None,
@@ -122,7 +122,7 @@ def wkv_scan(
 
     The token's own k gets `bonus` instead. `k` and `v` are [batch, length, channels], and the others [channels].
     Gives the means and the last state, [batch, 3, channels]: an exponent, and the two sums divided by its power.
-    `starts` and `real` are as in `selective_scan`.
+    `starts` and `mask` are as in `selective_scan`.
     """
     decay, bonus = decay.astype(jnp.float32), bonus.astype(jnp.float32)
 
@@ -131,9 +131,9 @@ def wkv_scan(
         weight = jnp.exp(k - exponent)
         return exponent, weight * v, weight
 
-    def stretch(v: Array, k: Array, starts: Array, real: Array) -> State:
+    def stretch(v: Array, k: Array, starts: Array, mask: Array) -> State:
         exponent, *sums = alone(k, v)
-        return jnp.where(starts, _NEVER, real * decay), jnp.where(real, exponent, _NEVER), *(real * x for x in sums)
+        return jnp.where(starts, _NEVER, mask * decay), jnp.where(mask, exponent, _NEVER), *(mask * x for x in sums)
 
     def join(first: State, second: State) -> State:
         faded = first[1] + second[0]
@@ -141,13 +141,13 @@ def wkv_scan(
         old, new = jnp.exp(faded - exponent), jnp.exp(second[1] - exponent)
         return first[0] + second[0], exponent, old * first[2] + new * second[2], old * first[3] + new * second[3]
 
-    def read(before: State, after: State, v: Array, k: Array, starts: Array, real: Array) -> Array:
+    def read(before: State, after: State, v: Array, k: Array, starts: Array, mask: Array) -> Array:
         _, total, weight = recurrence.after(before, (jnp.where(starts, _NEVER, 0.0), *alone(k + bonus, v)))
         return total / weight
 
-    recurrence, real = _Recurrence(stretch, join, read), _flags(real, k, True)
+    recurrence, mask = _Recurrence(stretch, join, read), _flags(mask, k, True)
     if state is None:
         state = jnp.zeros((len(k), 3, k.shape[2]), jnp.float32).at[:, 0].set(_NEVER)
-    tokens = v, k, _flags(starts, k, False) & real, real
+    tokens = v, k, _flags(starts, k, False) & mask, mask
     out, last = recurrence(jnp.unstack(state, axis=1), tokens, chunk_size, associative)
     return out, jnp.stack(last, 1)

@@ -11,11 +11,7 @@ def vanilla_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, scoring: Scoring, tuning: Tuning
 ) -> jax.Array:
     index, ids = jnp.arange(q.shape[1]), segment_ids(segments, q, q.shape[1])
-    return masked_attention(q, k, v, scoring.mask(index, index, ids, ids), scoring)
-
-
-def masked_attention(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, scoring: Scoring) -> jax.Array:
-    """Attention under any mask of shape [batch, queries, keys]."""
+    mask = scoring.mask(index, index, ids, ids)
     batch, length, _, size = q.shape
     grouped = q.reshape(batch, length, k.shape[2], -1, size)
     logits = scoring.logits(jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=jnp.float32))

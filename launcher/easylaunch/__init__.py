@@ -5,17 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from easylaunch.config.fields import Execution, Fixed, Settings, Tunable, replace
 from easylaunch.context import Context
-from easylaunch.data.settings import (
-    Chat,
-    ChatSource,
-    ImagePairs,
-    Mix,
-    Preference,
-    PreferenceSource,
-    Synthetic,
-    Text,
-    TextSource,
-)
+from easylaunch.data.mix_settings import ChatSource, Mix, PreferenceSource, TextSource
+from easylaunch.data.settings import Chat, ImagePairs, Preference, Synthetic, Text
 from easylaunch.errors import ConfigError, DataError, Error, RunError, StorageError, TrainingError, UsageError
 from easylaunch.jobs.settings import SSH, Kubernetes, Local, Slurm, TpuVm
 from easylaunch.loading import load_config
@@ -32,7 +23,7 @@ if TYPE_CHECKING:
     from easylaunch.data.rows import Data
     from easylaunch.generation.model import Model
     from easylaunch.generation.opening import load
-    from easylaunch.generation.painting import Painter
+    from easylaunch.generation.painting import ImageModel
     from easylaunch.generation.text import Reply
     from easylaunch.hub.exporting import export
     from easylaunch.launch import Result, resume, train
@@ -44,7 +35,7 @@ if TYPE_CHECKING:
 _ON_DEMAND = {
     "Data": "data.rows",
     "Model": "generation.model",
-    "Painter": "generation.painting",
+    "ImageModel": "generation.painting",
     "Reply": "generation.text",
     "Result": "launch",
     "Run": "training.run",
@@ -82,6 +73,7 @@ __all__ = [
     "Execution",
     "Fixed",
     "Flow",
+    "ImageModel",
     "ImagePairs",
     "ImageTransformer",
     "Kubernetes",
@@ -97,7 +89,6 @@ __all__ = [
     "Muon",
     "NextToken",
     "Optimizer",
-    "Painter",
     "Preference",
     "PreferenceSource",
     "Reply",

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from easylaunch.data.rows import Data
     from easylaunch.data.tokenizer import Tokenizer
     from easylaunch.hub.pretrained import Pretrained
-    from easylaunch.parallel.layout import Layout
+    from easylaunch.models.layout import Layout
     from easylaunch.schema import Config
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Context:
     hosts: Hosts = field(default_factory=Hosts)
     """The job's processes: this one's `index`, their `count`, and whether it `is_first`."""
     revisions: dict[str, str] = field(default_factory=dict)
-    """The commit of each hub data set that is streamed. A resume keeps to those."""
+    """The commit of each hub data set. A resume keeps to those."""
 
     data: "Data" = field(init=False)
     """The rows to train and to evaluate on."""

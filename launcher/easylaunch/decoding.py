@@ -6,8 +6,10 @@ becomes a line feed. Other encodings cannot be told apart with certainty, so the
 
 import codecs
 import io
+import itertools
+import json
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import IO, Any
 
 from easylaunch.errors import DataError
 
@@ -18,6 +20,8 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _CHUNK = 1 << 16
+LONGEST_ROW, LONGEST_DOCUMENT, DEEPEST = 1 << 28, 1 << 26, 100
+"""The characters of one row of data, and of a config or a template; and the levels of lists and objects in either."""
 
 
 def encoding_of(head: bytes) -> str:
@@ -53,19 +57,50 @@ def text_chunks(file: IO[bytes], name: str) -> Iterator[str]:
         block = file.read(_CHUNK)
 
 
-def lines(chunks: Iterable[str]) -> Iterator[str]:
+def too_long(where: str) -> DataError:
+    return DataError(f"{where}: the row is longer than {LONGEST_ROW >> 20} MiB. Split it, with one row on each line.")
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEEPEST + 1):
+        nested = [one for one in level if isinstance(one, dict | list)]
+        if not (level := [item for one in nested for item in (one.values() if isinstance(one, dict) else one)]):
+            return False
+    return True
+
+
+def from_json(text: str) -> Any:
+    """Raises RecursionError if it is nested too deeply, at the same depth in every version of Python."""
+    value = json.loads(text)
+    if text.count("[") + text.count("{") > DEEPEST and is_too_deep(value):
+        raise RecursionError
+    return value
+
+
+def too_deep(where: str) -> DataError:
+    return DataError(f"{where}: lists or objects are nested more than {DEEPEST} deep. Flatten them.")
+
+
+def lines(chunks: Iterable[str], name: str) -> Iterator[str]:
     """Lines with their ends. Unlike `str.splitlines`, this splits at line feeds alone."""
-    pending: list[str] = []
+    pending, size, number = list[str](), 0, 1
     for chunk in chunks:
         *whole, rest = chunk.split("\n")
         for line in whole:
             yield "".join([*pending, line, "\n"])
             pending.clear()
         pending.append(rest)
+        size, number = len(rest) + (0 if whole else size), number + len(whole)
+        if size > LONGEST_ROW:
+            raise too_long(f"{name}, line {number}")
     if last := "".join(pending):
         yield last
 
 
 def read_text(path: str) -> str:
     with open(path, "rb") as file:
-        return "".join(text_chunks(file, path))
+        chunks = list(itertools.islice(text_chunks(file, path), LONGEST_DOCUMENT // _CHUNK + 1))
+        if file.read(1):
+            raise DataError(f"{path} is larger than {LONGEST_DOCUMENT >> 20} MiB, so it is no config. Check the path.")
+    return "".join(chunks)

@@ -1,6 +1,8 @@
 """The errors that easylaunch raises. Each message says where, what, and what to do."""
 
+import difflib
 import os
+from collections.abc import Iterable
 
 JOB_VARIABLE = "EASYLAUNCH_JOB"
 """Holds the name of the submitted job that this process belongs to."""
@@ -10,6 +12,16 @@ OUTAGE = 69
 def outage_status() -> int:
     """After a lost host, a hang or silent storage. A submitted job tells these from faults that would only recur."""
     return OUTAGE if JOB_VARIABLE in os.environ else 1
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, to quote in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+
+
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence with a space before it, or nothing."""
+    return "".join(f" Did you mean {prefix}{near}?" for near in difflib.get_close_matches(word, list(known), 1))
 
 
 class Error(Exception):
@@ -44,6 +56,11 @@ class DataError(UsageError):
 
 class RunError(UsageError):
     """The run folder cannot be used: it is another run's, in use, or not writable."""
+
+
+class NoRun(RunError):
+    def __init__(self, folder: object) -> None:
+        super().__init__(f"{folder} is not a run, and none was submitted there. `easylaunch status` lists them.")
 
 
 class _Outage(Error):

@@ -10,8 +10,9 @@ from easylaunch.config.render import toml_value
 from easylaunch.config.tree import with_value
 from easylaunch.config.units import is_url
 from easylaunch.config.values import Words, coerce, plain
+from easylaunch.data.mix_settings import Mix
 from easylaunch.data.recognition import first_row, kind_of_row
-from easylaunch.data.settings import ImagePairs, Locations, Mix, Preference
+from easylaunch.data.settings import ImagePairs, Locations, Preference
 from easylaunch.errors import ConfigError
 from easylaunch.models.settings import KINDS, ImageTransformer, ModelName, Network, Transformer
 from easylaunch.schema import Config

@@ -20,6 +20,7 @@ from easylaunch.config.merge import Resolved
 from easylaunch.config.units import seconds
 from easylaunch.context import Context
 from easylaunch.errors import ConfigError, DataError, Error, RunError, UsageError
+from easylaunch.idle import idle_keys
 from easylaunch.loading import resolve, resolve_run
 from easylaunch.parallel.agreement import check_config, check_same, check_storage
 from easylaunch.parallel.hosts import Alert, Ended, Hosts
@@ -28,10 +29,10 @@ from easylaunch.reporting.log import Log
 from easylaunch.runs.checkpoints import saved_steps
 from easylaunch.runs.folder import RunFolder
 from easylaunch.runs.metrics import latest, read_metrics
-from easylaunch.runs.visit import Visit
 from easylaunch.schema import Config
 from easylaunch.training.clock import Clock
 from easylaunch.training.signals import REASONS, Interrupted, Signals
+from easylaunch.training.visit import Visit
 
 if TYPE_CHECKING:
     from easylaunch.training.state import State
@@ -137,6 +138,8 @@ def _stay(visit: Visit, job: Job, signals: Signals, clock: Clock, resuming: bool
         config.data.check(training=True)
     for notice in visit.resolved.notices:
         log.info(notice)
+    for idle in idle_keys(visit.resolved) if not previous else ():
+        log.warning(idle)
     context = Context(config, log, pin=previous.get("base"), hosts=job.hosts, revisions=previous.get("revisions", {}))
     visit.check_base(context)
     context.saved_tokenizer = folder.tokenizer_for(config.data, always=resuming) if previous else None

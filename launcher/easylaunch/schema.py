@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from easylaunch.config.fields import Bounds, Execution, Kinds, Role, Settings, given
 from easylaunch.config.units import PathText
-from easylaunch.data.settings import BYTES_SIZE, Chat, Files, ImagePairs, Mix, Preference, Synthetic, Text
+from easylaunch.data.mix_settings import Mix
+from easylaunch.data.settings import BYTES_SIZE, Chat, Files, ImagePairs, Preference, Synthetic, Text
 from easylaunch.jobs.settings import SSH, Kubernetes, Local, Slurm, TpuVm
 from easylaunch.models.settings import KINDS, RWKV, ImageTransformer, Lora, Mamba, Network, Transformer
 from easylaunch.objectives.settings import DPO, ORPO, Flow, NextToken

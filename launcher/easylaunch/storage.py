@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from easylaunch.errors import StorageError, UsageError
+from easylaunch.errors import StorageError, UsageError, first_line
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def retried(name: str, request: Callable[[], T]) -> T:
             # fsspec's HTTP client calls a file missing whatever has gone wrong.
             cause = error.__cause__ if isinstance(error, FileNotFoundError) and name.startswith("http") else None
             fault = cause or error
-            reason = f"{type(fault).__name__}: {next(iter(str(fault).splitlines()), '')[:200]}"
+            reason = f"{type(fault).__name__}: {first_line(fault)}"
             status = getattr(fault, "status", None) or getattr(fault, "code", None)
             is_local = getattr(fault, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             if isinstance(fault, PermissionError) or status in (401, 403) or "Credentials" in reason:

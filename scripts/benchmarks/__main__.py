@@ -18,7 +18,7 @@ from benchmarks import (
 )
 from benchmarks.cases import CASES
 from benchmarks.machine import machine
-from easylaunch.diagnosis.machine import attached
+from easylaunch.parallel.machine import attached
 
 arguments: argparse.Namespace
 flags: list[str]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from benchmarks.machine import machine
 from benchmarks.processes import measured
-from easylaunch.diagnosis.machine import attached
+from easylaunch.parallel.machine import attached
 
 # Rows, length, query heads, key-value heads, head size.
 _SHAPES = [(8, 2048, 32, 8, 128), (2, 8192, 32, 8, 128)] if attached() else [(8, 256, 4, 2, 64), (1, 2048, 4, 2, 64)]

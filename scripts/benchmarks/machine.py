@@ -24,8 +24,8 @@ def machine() -> dict[str, Any]:
 def _describe() -> dict[str, Any]:
     import jax
 
-    from easylaunch.diagnosis.machine import idle_accelerator
     from easylaunch.parallel.hardware import peak_flops, timed_flops
+    from easylaunch.parallel.machine import idle_accelerator
 
     platform = jax.default_backend()
     has_torch = platform != "tpu" and importlib.util.find_spec("torch") is not None

@@ -9,7 +9,7 @@ from statistics import median
 from benchmarks.cases import CASES, STEPS, WARM_UP, Case
 from benchmarks.machine import machine
 from benchmarks.processes import Failure, measured
-from easylaunch.diagnosis.machine import attached
+from easylaunch.parallel.machine import attached
 
 _HOOK = Path(__file__).with_name("first_step.py")
 # MaxText and EasyDeL look for cloud services as they start, so they get no network.

@@ -136,7 +136,7 @@ def _compare(folder: RunFolder, whole: RunFolder, steps: int) -> None:
     import jax
     import numpy as np
 
-    from easylaunch.training.restoring import read_item
+    from easylaunch.persistence.items import read_item
 
     def curves(run: RunFolder) -> list[Any]:
         keys = ("train/loss", "train/tokens/stream", "eval/loss")

@@ -59,3 +59,23 @@ def test_an_exception_in_a_recipe_shows_its_own_line(text, message, cli):
     status, _, err = cli("config", "--config", "a.py")
     assert status == 2 and message in err and "Traceback" not in err
     assert "Traceback" in cli("config", "--config", "a.py", "--debug")[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "key"),
+    [
+        ("--eval.every 5", "eval.every"),
+        ("--data.path text.txt --data.split test", "data.split"),
+        ("--data.sources.web.path text.txt --data.sources.web.subset en", "data.sources.web.subset"),
+        ("--lora.alpha 3", "lora.alpha"),
+        (
+            "--model.learned_positions --model.max_position_embeddings 512 --model.rope_scaling.factor 2",
+            "model.rope_scaling",
+        ),
+        ("--optimizer.type sgd --optimizer.state_dtype bfloat16", "optimizer.state_dtype"),
+        ("--eval.every 5 --data.eval_fraction 0.1 --data.path owner/name --data.split test", None),
+    ],
+)
+def test_a_key_that_has_no_effect_gets_a_warning(cli, flags, key):
+    status, _, said = cli("config", *flags.split())
+    assert status == 0 and [line.split()[1] for line in said.splitlines() if "no effect" in line] == [key] * bool(key)

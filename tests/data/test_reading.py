@@ -9,11 +9,14 @@ import json
 import re
 import threading
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
+import easylaunch
 import tiny
 from easylaunch import Context, DataError, load_config
 from easylaunch.data.cache import ID
@@ -131,12 +134,19 @@ def test_a_hub_data_set_is_asked_for_with_its_subset_revision_and_splits(monkeyp
 
     asked, splits = [], {"train": {"text": TEXTS}, "test": {"text": ["held"]}}
     loaded = datasets.DatasetDict({name: datasets.Dataset.from_dict(rows) for name, rows in splits.items()})
-    monkeypatch.setattr(datasets, "load_dataset", lambda *given, **named: asked.append((given, named)) or loaded)
+    config = SimpleNamespace(data_files={"train": [f"hf://datasets/owner/name@{'b' * 40}/train.json"]})
+    builder = SimpleNamespace(config=config, download_and_prepare=int, as_dataset=lambda: loaded)
+    monkeypatch.setattr(
+        datasets, "load_dataset_builder", lambda *given, **named: asked.append((given, named)) or builder
+    )
     settings = {"subset": "en", "revision": "abc", "eval_split": "test"}
     assert (read("owner/name", **settings), read("owner/name", "eval", **settings)) == (TEXTS, ["held"])
-    assert asked[0] == (("owner/name", "en"), {"revision": "abc"})
+    assert asked[:2] == [(("owner/name", "en"), {"revision": one}) for one in ("abc", "b" * 40)]
     loaded["train"].save_to_disk("saved")
     assert read("saved") == read(loaded) == TEXTS
+    builder.download_and_prepare = Mock(side_effect=ConnectionError("no route"))
+    with pytest.raises(easylaunch.StorageError, match="owner/name is out of reach"):
+        read("owner/name")
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ def test_a_hub_data_set_is_streamed_from_its_files_at_one_commit(monkeypatch):
     def builder(name, subset, revision):
         asked.append((name, subset, revision))
         files = {split: [f"memory://c4@{commit}/{split}.json.gz"] for split in ("train", "validation")}
-        return SimpleNamespace(config=SimpleNamespace(data_files=files))
+        return SimpleNamespace(name="json", config=SimpleNamespace(data_files=files))
 
     monkeypatch.setattr(datasets, "load_dataset_builder", builder)
     shape = {"data": {"tokenizer": "bytes", "seq_len": 16}, "train": {"steps": 2, "batch_size": 4}}

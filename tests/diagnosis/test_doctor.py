@@ -9,8 +9,9 @@ import jax
 import pytest
 
 import tiny
-from easylaunch.diagnosis import kernels, machine
+from easylaunch.diagnosis import kernels
 from easylaunch.models import tuning
+from easylaunch.parallel import machine
 from easylaunch.parallel.flags import environment_for
 from easylaunch_kernels import backends
 

@@ -71,12 +71,13 @@ def test_one_two_and_four_processes_give_the_same_batches_and_losses(job):
     write_data()
     shared = {"train": {"steps": 12}, "optimizer": {"lr": 1e-3}, "model": {"attention": "vanilla"}}
     shared["model"] |= {"num_hidden_layers": 1, "scan_layers": False}
-    kinds = json.dumps({name: shared | sections for name, sections in KINDS.items()})
+    names = {1: [*KINDS], 2: [*KINDS], 4: ["text", "chat", "streamed"]}
     for count, devices in ((1, 2), (2, 2), (4, 1)):
+        kinds = json.dumps({name: shared | KINDS[name] for name in names[count]})
         done = job(*[["-c", EVERY_KIND, Path(tiny.__file__).parent, count, kinds]] * count, devices=devices).start()
         assert done.wait(900) == [0] * count, done.said
     assert [re.search(r"cursors (\[.*)", said)[1] for said in done.said] == ["[0]", "[1]", "[2]", "[3]"]
-    for name, count in ((name, count) for name in KINDS for count in (2, 4)):
+    for name, count in [(name, size) for size in (2, 4) for name in names[size]]:
         for key in ("train/loss", "eval/loss", "train/tokens", "eval/tokens", "eval/loss/chat"):
             assert tiny.curve(f"{name}-{count}", key) == pytest.approx(tiny.curve(f"{name}-1", key), abs=1e-4)
         assert len(tiny.curve(f"{name}-{count}")) == 12

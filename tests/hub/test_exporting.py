@@ -79,12 +79,16 @@ def test_a_push_is_private_and_replaces_nothing_unasked(cli, monkeypatch):
 
     api = mock.create_autospec(huggingface_hub.HfApi)()
     api.whoami.return_value, api.repo_exists.return_value = {"name": "me"}, False
+    api.list_repo_files.return_value = ["notes.md", "pytorch_model.bin", "config.json"]
     monkeypatch.setattr(huggingface_hub, "HfApi", lambda: api)
     assert cli("export", "first", "out", "--push", "model")[0] == 0
     api.create_repo.assert_called_once_with("me/model", private=True, exist_ok=True)
-    assert sorted(api.upload_folder.call_args.kwargs["allow_patterns"]) == sorted(os.listdir("out"))
+    changes = {one.path_in_repo: type(one).__name__ for one in api.create_commit.call_args.args[1]}
+    assert changes == dict.fromkeys(os.listdir("out"), "CommitOperationAdd") | {
+        "pytorch_model.bin": "CommitOperationDelete"
+    }
     api.repo_exists.return_value = True
     api.model_info.return_value = types.SimpleNamespace(private=False, siblings=[types.SimpleNamespace(rfilename="x")])
     assert "is public" in cli("export", "first", "again", "--push", "model", "--overwrite")[2]
     assert "holds files" in cli("export", "first", "again", "--push", "model", "--public")[2]
-    assert (api.upload_folder.call_count, os.path.exists("again")) == (1, False)
+    assert (api.create_commit.call_count, os.path.exists("again")) == (1, False)

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import types
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 import easylaunch
 import tiny
 from easylaunch.hub.configs import meaning, read_config, write_config
+from easylaunch.hub.files import ModelFiles
 from reference import our_model
 
 pytestmark = pytest.mark.usefixtures("made")
@@ -109,6 +111,22 @@ def test_a_gated_model_says_how_to_log_in(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(easylaunch.ConfigError, match="owner/model is gated.*hf auth login"):
         tiny.config(model={"pretrained": "owner/model"})
+
+
+def test_an_outage_of_the_hub_is_not_taken_for_a_missing_file(monkeypatch):
+    import huggingface_hub
+
+    def fail(*_, **__):
+        cause = OSError()
+        cause.response = types.SimpleNamespace(status_code=status)
+        raise huggingface_hub.errors.LocalEntryNotFoundError("") from cause
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    status = 404
+    assert ModelFiles("owner/model", None).table("generation_config.json") is None
+    for status in (429, 503, None):  # noqa: B007
+        with pytest.raises(easylaunch.StorageError, match="generation_config.json is out of reach"):
+            ModelFiles("owner/model", None).table("generation_config.json")
 
 
 def test_shards_hold_the_files_values_on_any_mesh(devices):

@@ -18,7 +18,7 @@ from submitted import ODD, TOKEN
 
 BUCKET = ["--run-dir", f"gs://bucket/{ODD}", "--data.path", "gs://bucket/text.txt"]
 TARGETS = {
-    "local": ["--run-dir", ODD, "--submit.processes", 2],
+    "local": ["--run-dir", ODD, "--submit.processes_per_node", 2],
     "ssh": ["--run-dir", ODD, "--submit.type", "ssh", "--submit.hosts", "a", "me@b", "--submit.install"],
     "slurm": ["--run-dir", ODD, "--config", "slurm-h100", "--submit.nodes", 2],
     "tpu_vm": [*BUCKET, "--config", "tpu-v6e-spot"],
@@ -31,7 +31,7 @@ def submit(cli, monkeypatch, tmp_path):
     monkeypatch.setenv("EASYLAUNCH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("PATH", "")
-    return lambda target, *flags: cli("submit", "--force", "--config", tiny.TINY, *TARGETS[target], *flags)
+    return lambda target, *flags: cli("submit", "--skip-fit-check", "--config", tiny.TINY, *TARGETS[target], *flags)
 
 
 def script_of(target, printed):
@@ -79,7 +79,7 @@ def test_a_value_reaches_the_job_as_it_was_written(submit, target, text):
 @pytest.mark.parametrize("tasks", [1, 8])
 def test_slurm_is_asked_for_whole_nodes_of_gpus_and_a_warning(submit, tasks):
     """tests/hosts/test_detection.py has the devices that each task then takes."""
-    flags = ["--submit.tasks_per_node", tasks, "--submit.time", "90m", "--submit.account", "my lab"]
+    flags = ["--submit.processes_per_node", tasks, "--submit.time", "90m", "--submit.account", "my lab"]
     directives = [line[8:] for line in submit("slurm", "--dry-run", *flags)[1].splitlines() if "#SBATCH" in line]
     wanted = ["--nodes=2", "--gpus-per-node=8", "--time=01:30:00", "--signal=USR1@600", '--account="my lab"']
     assert {f"--ntasks-per-node={tasks}", *wanted, "--requeue", "--mem=0"} <= set(directives)
@@ -88,8 +88,9 @@ def test_slurm_is_asked_for_whole_nodes_of_gpus_and_a_warning(submit, tasks):
 @pytest.mark.parametrize(
     ("target", "flags", "said"),
     [
+        ("slurm", ["--submit.time", 120, "--submit.grace", 30], "for minutes write 120m"),
         ("slurm", ["--submit.time", "10m"], "submit.grace is as long as submit.time"),
-        ("slurm", ["--submit.tasks_per_node", 3], "cannot split 8 GPUs"),
+        ("slurm", ["--submit.processes_per_node", 3], "cannot split 8 GPUs"),
         ("slurm", ["--submit.directives=--time=5"], "which submit writes itself"),
         ("slurm", ["--submit.partition", "a\n#SBATCH --x"], "must be one line"),
         ("slurm", ["--data.path", "absent.txt"], "absent.txt"),
@@ -106,12 +107,12 @@ def test_slurm_is_asked_for_whole_nodes_of_gpus_and_a_warning(submit, tasks):
         ("local", ["--sweep", "seed"], "is not KEY=A,B"),
         ("local", ["--sweep", "seed=1,x"], "seed"),
         ("local", ["--sweep", "seed=1", "--sweep", "seed=2"], "given twice"),
-        ("local", ["--sweep", "submit.processes=1,2"], "cannot be swept"),
+        ("local", ["--sweep", "submit.processes_per_node=1,2"], "cannot be swept"),
         ("ssh", ["--submit.hosts=-oProxyCommand=x"], "starts with a dash"),
         ("tpu_vm", ["--run-dir", "here"], "which a TPU VM cannot see"),
         ("tpu_vm", ["--data.path", "text.txt"], "text.txt is on this machine"),
         ("tpu_vm", ["--submit.accelerator", "h100"], "v6e-N"),
-        ("tpu_vm", ["--submit.tpu", "mine"], "spot is for a slice that is created"),
+        ("tpu_vm", ["--submit.tpu_name", "mine"], "spot is for a slice that is created"),
         ("kubernetes", ["--data.eval_path", "text.txt"], "which the pods cannot see"),
         ("kubernetes", ["--submit.image", "none"], "needs submit.image"),
     ],

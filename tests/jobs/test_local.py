@@ -69,8 +69,8 @@ def test_a_job_restarts_up_to_its_limit_and_never_after_a_fault(submit, status, 
     log = cli("logs", ODD, "--follow")[1]
     assert (starts(), status()["status"], tiny.record(ODD)["status"]) == (count, outcome, outcome)
     assert note in status()["note"] and log.count(f"attempt in {os.getcwd()}") == count
-    assert cli("logs", ODD, "--host", "job")[1].count("starts again") == count - 1
-    assert cli("logs", ODD, "--host", 1)[0] == 2
+    assert cli("logs", ODD, "--process", "job")[1].count("starts again") == count - 1
+    assert cli("logs", ODD, "--process", 1)[0] == 2
 
 
 def test_a_live_run_is_refused_and_a_cancelled_one_saves_and_can_go_on(submit, status, cli):
@@ -154,13 +154,23 @@ def test_two_processes_train_and_restart_without_overwriting_twice(site, unbroke
     (brake := submitted.write_recipe()).touch()
     tiny.train(ODD)
     old = tiny.record(ODD)["id"]
-    words = ["submit", "--config", "recipe.py", "--run-dir", ODD, "--submit.processes", 2, "--submit.poll", 0.5]
+    words = [
+        "submit",
+        "--config",
+        "recipe.py",
+        "--run-dir",
+        ODD,
+        "--submit.processes_per_node",
+        2,
+        "--submit.poll",
+        0.5,
+    ]
     assert "--overwrite" in site.easylaunch(*words, check=False, HF_TOKEN=TOKEN).stderr
     site.easylaunch(*words, "--overwrite", HF_TOKEN=TOKEN)
     until(lambda: "step   2/" in site.easylaunch("logs", ODD).stdout)
     new, attempt = tiny.record(ODD)["id"], json.loads(Path(ODD, "job", "state.json").read_text())["attempt"]
     assert submitted.kill_processes(attempt, lambda words: words[-2] == "1", signal.SIGTERM)
-    until(lambda: "starts again" in site.easylaunch("logs", ODD, "--host", "job").stdout)
+    until(lambda: "starts again" in site.easylaunch("logs", ODD, "--process", "job").stdout)
     assert tiny.checkpoints(ODD) == [step()]
     brake.unlink()
     assert site.ending(ODD)["status"] == "finished" and tiny.record(ODD)["id"] == new != old

@@ -31,7 +31,7 @@ def job(site, run=ODD):
 
 
 def events(site):
-    return site.easylaunch("logs", ODD, "--host", "job").stdout + site.easylaunch("logs", ODD).stdout + site.said()
+    return site.easylaunch("logs", ODD, "--process", "job").stdout + site.easylaunch("logs", ODD).stdout + site.said()
 
 
 def test_a_job_that_is_warned_and_then_preempted_ends_with_the_unbroken_losses(site, unbroken):
@@ -57,7 +57,7 @@ def test_a_job_that_is_warned_and_then_preempted_ends_with_the_unbroken_losses(s
     status = site.ending(ODD)
     assert (status["status"], status["step"]) == ("finished", STEPS), events(site)
     assert tiny.curve(ODD) == unbroken and job(site)["JobState"] == "COMPLETED" and job(site)["Restarts"] == "2"
-    assert site.easylaunch("logs", ODD, "--host", 1).stdout.count("Process 1 of 2") == 3
+    assert site.easylaunch("logs", ODD, "--process", 1).stdout.count("Process 1 of 2") == 3
     submitted.assert_text_stayed_text(site.folder / "home")
 
 
@@ -75,7 +75,9 @@ def test_a_bad_job_is_not_requeued_and_one_that_slurm_refuses_leaves_nothing(sit
 
 def test_cancel_saves_and_neither_it_nor_scancel_is_undone_by_a_requeue(site):
     submitted.write_recipe().touch()
-    submit(site, "--submit.directives=--begin=now+1hour")
+    rivals = {"SBATCH_JOB_NAME": "hidden", "SBATCH_TIMELIMIT": "7"}
+    submit(site, "--submit.directives=--begin=now+1hour", "--submit.time", "1-00:00:00", **rivals)
+    assert job(site)["TimeLimit"] == "1-00:00:00"
     assert site.status(ODD)["status"] == tiny.record(ODD)["status"] == "queued"
     site.easylaunch("cancel", ODD)
     assert job(site)["JobState"] == "CANCELLED" and site.status(ODD)["status"] == "cancelled"

@@ -54,7 +54,7 @@ def test_a_job_outlives_its_connections_and_restarts_from_its_checkpoint_when_a_
     until(lambda: state().get("restarts") == 1, explain=lambda: f"{state()}")
     brake.unlink()
     assert site.ending(ODD)["status"] == "finished" and tiny.curve(ODD) == unbroken
-    assert "Process 1 of 2" in site.easylaunch("logs", ODD, "--host", "second").stdout
+    assert "Process 1 of 2" in site.easylaunch("logs", ODD, "--process", "second").stdout
     assert Path(ODD, "train.log").read_text().count("Resuming from step") == 1
 
 

@@ -16,7 +16,7 @@ from submitted import ODD, TOKEN
 pytestmark = pytest.mark.slow
 
 RUN = f"gs://bucket/{ODD}"
-SLICE = ["--submit.accelerator", "v6e-16", "--submit.spot", "--force"]  # Its two hosts have one CPU each.
+SLICE = ["--submit.accelerator", "v6e-16", "--submit.spot", "--skip-fit-check"]  # Its two hosts have one CPU each.
 _COPY = "import sys; from easylaunch.runs.folder import RunFolder as F; {}"
 
 
@@ -69,7 +69,7 @@ def test_a_spot_slice_is_created_preempted_made_again_and_deleted(site, cloud, u
     cloud.change(slices={name: "SUSPENDED"})
     assert submitted.kill_processes(log.parent.name)
     brake.unlink()
-    until(lambda: len(cloud.read()["calls"]) == 4, 400, lambda: site.easylaunch("logs", RUN, "--host", "job").stdout)
+    until(lambda: len(cloud.read()["calls"]) == 4, 400, lambda: site.easylaunch("logs", RUN, "--process", "job").stdout)
     assert site.ending(RUN)["status"] == "finished" and cloud.read()["slices"] == {}
     assert [call[:2] for call in cloud.read()["calls"]] == [["create", place], ["delete", place]] * 2
     site.run(
@@ -94,7 +94,7 @@ def test_a_quota_error_is_explained_whether_it_comes_at_once_or_later(site, clou
 def test_a_failed_install_is_explained_and_only_our_own_slice_is_deleted(site, cloud, is_ours):
     """No registry can be reached from the namespace."""
     cloud.change(nodes=["theirs"])
-    run, where = f"gs://bucket/install-{is_ours}", SLICE if is_ours else ["--submit.tpu", "theirs"]
+    run, where = f"gs://bucket/install-{is_ours}", SLICE if is_ours else ["--submit.tpu_name", "theirs"]
     submit(site, run, *where, "--submit.env", "PIP_NO_INDEX=1", "UV_OFFLINE=1")
     until(lambda: len(cloud.read()["calls"]) == 2 or not is_ours)
     status = site.ending(run)

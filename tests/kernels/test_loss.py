@@ -81,7 +81,7 @@ def test_skipping_tokens_and_a_soft_cap_match_whole_logits(share):
     for ours, theirs in (
         (lambda *x: cross_entropy(*x, targets, mask, sparse=True, **options).total, lambda *x: -plain(*x).sum()),
         (
-            lambda *x: (slopes * token_log_probs(*x, targets, wanted=mask, **options)).sum(),
+            lambda *x: (slopes * token_log_probs(*x, targets, mask=mask, **options)).sum(),
             lambda *x: (slopes * plain(*x)).sum(),
         ),
     ):

@@ -149,8 +149,8 @@ def test_submit_refuses_a_job_that_cannot_fit_unless_forced(cli):
     words = ["submit", "--config", "llama-70b-h100", "--data.path", "text.txt", "--dry-run"]
     assert "It fits on h100:8x8" in cli(*words)[2]
     status, out, err = cli(*words, "--submit.nodes", 1)
-    assert (status, out) == (2, "") and "does not fit on h100:8" in err and "--force" in err
-    assert cli(*words, "--submit.nodes", 1, "--force")[0] == 0
+    assert (status, out) == (2, "") and "does not fit on h100:8" in err and "--skip-fit-check" in err
+    assert cli(*words, "--submit.nodes", 1, "--skip-fit-check")[0] == 0
     assert cli(*words, "--sweep", "model.remat=full,none")[0] == 2
 
 

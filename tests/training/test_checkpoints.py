@@ -12,7 +12,7 @@ import pytest
 
 import easylaunch
 import tiny
-from easylaunch.training import arrays
+from easylaunch.persistence import arrays
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from easylaunch.config.fields import Field, fields_of, unwrap
 from easylaunch.config.merge import Resolved
 from easylaunch.config.reference import class_doc, field_doc, placeholder
 from easylaunch.config.values import Words, coerce, is_switch
-from easylaunch.errors import UsageError
+from easylaunch.errors import UsageError, did_you_mean
 from easylaunch.loading import resolve
 from easylaunch.schema import Config
 
@@ -79,10 +79,7 @@ def split(command: type, words: list[str]) -> tuple[list[str], dict[str, Words],
             own[name] = Words([*earlier, *values[:taken]])
             positional += values[taken:]
         elif not takes_config(command):
-            near = difflib.get_close_matches(name, flags, 1)
-            raise UsageError(
-                f"unknown flag {flag}. " + (f"Did you mean --{near[0]}?" if near else "--help lists them.")
-            )
+            raise UsageError(f"unknown flag {flag}.{did_you_mean(name, flags, '--') or ' --help lists them.'}")
         elif name == "config" and not values:
             raise UsageError("--config needs a file, or a packaged name such as quickstart.")
         elif name == "config":

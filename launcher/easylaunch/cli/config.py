@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from easylaunch.cli.arguments import Layers
 from easylaunch.config.reference import json_schema
 from easylaunch.config.render import to_toml
+from easylaunch.idle import idle_keys
 from easylaunch.schema import Config
 
 
@@ -27,6 +28,8 @@ class ShowConfig:
         resolved = self.layers.resolve()
         for notice in resolved.notices:
             print(notice, file=sys.stderr)
+        for idle in idle_keys(resolved):
+            print(f"warning: {idle}", file=sys.stderr)
         for problem in resolved.config.training_problems():
             print(f"warning: training would refuse this: {problem}", file=sys.stderr)
         print(to_toml(resolved, explain=self.explain), end="")

@@ -11,7 +11,8 @@ from easylaunch.config.code import importable
 from easylaunch.config.fields import Bounds
 from easylaunch.config.units import Count
 from easylaunch.context import Context
-from easylaunch.data.settings import Examples, Files, ImagePairs, Mix, Text
+from easylaunch.data.mix_settings import Mix
+from easylaunch.data.settings import Examples, Files, ImagePairs, Text
 from easylaunch.errors import ConfigError
 from easylaunch.reporting.log import Log
 
@@ -111,7 +112,7 @@ class TrainTokenizer:
             from easylaunch.data.bpe import train_tokenizer
             from easylaunch.data.text import training_texts
 
-            size = train_tokenizer(training_texts(_text(context.config.data), context.log), self.vocab_size, self.out)
+            size = train_tokenizer(training_texts(_text(context.config.data), context), self.vocab_size, self.out)
             if size < self.vocab_size:
                 context.log.warning(f"The text has pairs for only {size} of the {self.vocab_size} ids.")
             context.log.info(f"The tokenizer has {size} ids. Use it with --data.tokenizer and this folder:")

@@ -1,12 +1,11 @@
 """easylaunch init"""
 
-import difflib
 import sys
 from dataclasses import dataclass
 
 from easylaunch.cli.arguments import Positional
 from easylaunch.config.files import find_packaged, packaged
-from easylaunch.errors import UsageError
+from easylaunch.errors import UsageError, did_you_mean
 
 
 @dataclass
@@ -23,7 +22,7 @@ class Init:
                 print(f"{path.stem:<22}{'recipe' if path.suffix == '.py' else 'config':<8}{about}")
             return
         if (source := find_packaged(self.name)) is None:
-            near = "".join(f" Did you mean {one}?" for one in difflib.get_close_matches(self.name, packaged(), 1))
+            near = did_you_mean(self.name, packaged())
             raise UsageError(f"nothing packaged is named {self.name!r}.{near} `easylaunch init` lists them.")
         try:
             with open(source.name, "xb") as file:

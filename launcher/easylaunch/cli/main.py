@@ -1,6 +1,5 @@
 """The `easylaunch` command: finds the subcommand, and turns errors into messages and exit statuses."""
 
-import difflib
 import json
 import os
 import shutil
@@ -11,7 +10,7 @@ from easylaunch.cli import arguments
 from easylaunch.cli.commands import COMMANDS
 from easylaunch.config.reference import class_doc, help_text
 from easylaunch.config.tree import with_value
-from easylaunch.errors import ConfigError, Error, UsageError
+from easylaunch.errors import ConfigError, Error, UsageError, did_you_mean
 from easylaunch.loading import resolve
 
 _HELP = ("-h", "--help")
@@ -66,7 +65,7 @@ def _dispatch(words: list[str]) -> int:
 def _no_command(words: list[str]) -> int:
     typed = " ".join(word for word in words[: 2 if words[:1] == ["data"] else 1] if word not in _HELP)
     if typed not in ("", "data"):
-        near = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(typed, COMMANDS, 1))
+        near = did_you_mean(typed, COMMANDS)
         raise UsageError(f"unknown command {typed!r}.{near} The commands are {', '.join(COMMANDS)}.")
     rows = [
         f"  {name:<16}{class_doc(command).split('. ')[0].rstrip('.')}"

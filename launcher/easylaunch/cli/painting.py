@@ -21,6 +21,10 @@ def paint(command: Any, source: Source) -> None:
         raise UsageError("This model takes one source image. Give --image once.")
     own = {"The prompt": (command.prompt or "", next(iter(command.image), None))}
     asked = dict(_rows(command.prompts)) if command.prompts else own
+    if not asked:
+        raise DataError(
+            f'{shown_path(command.prompts)} has no rows. Write one on each line, as in {{"prompt": "a cat"}}.'
+        )
     wishes = {where + " " * copy: wish for where, wish in asked.items() for copy in range(command.count)}
     names = _names(command.out or os.path.abspath("images"), len(wishes), command.image)
     from easylaunch.training.compiling import persistent_cache

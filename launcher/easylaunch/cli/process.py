@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from easylaunch.diagnosis.machine import attached
 from easylaunch.parallel.flags import environment_for, environment_for_compilers
+from easylaunch.parallel.machine import attached
 
 _COMPUTING = {"train", "resume", "task", "eval", "doctor", "generate", "serve"}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from easylaunch.cli.arguments import Positional
 from easylaunch.config.units import shown_path
-from easylaunch.errors import Error, RunError
+from easylaunch.errors import Error, NoRun
 from easylaunch.runs.folder import RunFolder
 
 
@@ -49,7 +49,7 @@ class Status:
             print(f"warning: {error}", file=sys.stderr)
             return None
         if found is None and self.runs:
-            raise RunError(f"{run} is not a run, and none was submitted there. `easylaunch status` lists them.")
+            raise NoRun(run)
         return found
 
 

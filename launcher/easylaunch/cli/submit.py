@@ -31,7 +31,7 @@ class Submit:
     """Print what would be sent, and do nothing."""
     overwrite: bool = False
     """Replace the run that the folder holds."""
-    force: bool = False
+    skip_fit_check: bool = False
     """Submit even if the estimate says that the run does not fit."""
     sweep: tuple[str, ...] = ()
     """KEY=A,B: make a run for each value. Several of these make one for each combination."""
@@ -49,7 +49,7 @@ class Submit:
 
     def _check_fit(self, runs: list[Resolved[Config]]) -> None:
         submit = runs[0].config.submit
-        if self.force or not (name := getattr(submit, "hardware", None)):
+        if self.skip_fit_check or not (name := getattr(submit, "hardware", None)):
             return
         hardware = hardware_named(name, os.environ | submit.env)
         keep_to_cpu()

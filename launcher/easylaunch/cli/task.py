@@ -15,7 +15,7 @@ from easylaunch.runs.folder import RunFolder
 
 @dataclass
 class Task:
-    """Run one process of a submitted job. The scripts that `submit` writes call this."""
+    """Internal: run one process of a submitted job. Only the scripts that `submit` writes call this."""
 
     job: Positional[str]
     """The folder of the job's frozen files."""
@@ -48,6 +48,6 @@ def _part(flag: str, text: str) -> tuple[int, ...] | None:
     if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
         raise UsageError(f"{flag} {text} is not I/N, with I below N.")
     if visible_gpus() % int(count):
-        advice = "Change submit.processes, or a sweep's --max-parallel."
+        advice = "Change submit.processes_per_node, or a sweep's --max-parallel."
         raise UsageError(f"This host's {visible_gpus()} GPUs cannot be split in {count}. {advice}")
     return gpus_of(int(index), int(count)) if int(count) > 1 else None

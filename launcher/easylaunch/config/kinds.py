@@ -1,7 +1,6 @@
 """Which dataclass a section's `type` means."""
 
 import dataclasses
-import difflib
 import os
 from typing import Any
 
@@ -9,6 +8,7 @@ from easylaunch.config import files, modules
 from easylaunch.config.fields import Kinds, fields_of
 from easylaunch.config.layers import Source
 from easylaunch.config.values import Words
+from easylaunch.errors import did_you_mean
 
 
 def kind_name(cls: type, kinds: Kinds) -> str:
@@ -24,7 +24,7 @@ def find_kind(value: Any, kinds: Kinds, source: Source) -> type:
     elif not isinstance(value, type):
         if (name := str(value).lower().replace("-", "_")) in kinds.built_in:
             return kinds.built_in[name]
-        near = "".join(f" Did you mean {one}?" for one in difflib.get_close_matches(name, kinds.built_in, 1))
+        near = did_you_mean(name, kinds.built_in)
         raise ValueError(f"is unknown.{near} Types are {', '.join(kinds.built_in)}, or your own as file.py:Class")
     if not isinstance(value, type) or not dataclasses.is_dataclass(value):
         raise ValueError("is not a dataclass. Put @dataclass above the class")

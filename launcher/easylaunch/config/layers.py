@@ -11,6 +11,7 @@ from typing import Any
 from easylaunch.config.fields import given, is_component
 from easylaunch.config.units import shown_path
 from easylaunch.config.values import Words
+from easylaunch.decoding import is_too_deep, too_deep
 from easylaunch.errors import ConfigError
 
 Key = tuple[str, ...]
@@ -88,7 +89,10 @@ def from_flags(flags: list[tuple[str, Words]]) -> Entry:
 
 def from_toml(text: str, file: str) -> Entry:
     try:
-        values = tomllib.loads(text)
+        if is_too_deep(values := tomllib.loads(text)):
+            raise RecursionError
+    except RecursionError:
+        raise ConfigError(str(too_deep(shown_path(file)))) from None
     except tomllib.TOMLDecodeError as error:
         place = re.search(r" \(at line (\d+), column \d+\)", str(error))
         line = int(place[1]) if place else text.rstrip().count("\n") + 1

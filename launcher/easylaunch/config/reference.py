@@ -112,11 +112,16 @@ def markdown(cls: type, key: str = "", role: Role = Role.FIXED, shown: frozenset
     for name, field in fields_of(cls).items():
         field_role, member = marker(field.hint, Role) or role, named_sections(field.hint)
         path = f"{key}{name}.NAME" if member else f"{key}{name}"
+        if name in shown:
+            continue
         if kinds := marker(member or field.hint, Kinds):
             sections.append(f"## {path}\n\n{field_doc(cls, name)} {_kinds_markdown(kinds, path, field_role)}")
         elif section := section_class(field.hint):
-            sections.append(f"## {path}\n\n{class_doc(section)}\n\n{markdown(section, f'{path}.', field_role)}")
-        elif name not in shown:
+            sections.append(
+                f"{'####' if key else '##'} {path}\n\n{class_doc(section)}\n\n"
+                + markdown(section, f"{path}.", field_role)
+            )
+        else:
             default = f"`{_default(field.default, field.hint)}`"
             cells = f"`{path}`", describe(field.hint), default, _EFFECTS[field_role], field_doc(cls, name)
             rows.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
@@ -136,7 +141,12 @@ def _kinds_markdown(kinds: Kinds, path: str, role: Role) -> str:
     if shared:
         parts.append(markdown(first, f"{path}.", role, frozenset(fields_of(first)) - shared))
     for name, cls in kinds.built_in.items():
-        parts += [f"### {name}", class_doc(cls), markdown(cls, f"{path}.", role, frozenset(shared))]
+        bases = {other: base for other, base in kinds.built_in.items() if base is not cls and issubclass(cls, base)}
+        inherited = {
+            key for base in bases.values() for key, one in fields_of(base).items() if fields_of(cls)[key] == one
+        }
+        about = class_doc(cls) + "".join(f" It also has the keys of `{other}`." for other in bases)
+        parts += [f"### {name}", about, markdown(cls, f"{path}.", role, frozenset(shared | inherited))]
     return "\n\n".join(filter(None, parts))
 
 

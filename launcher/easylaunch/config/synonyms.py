@@ -14,7 +14,6 @@ SYNONYMS = {
     "output_dir": "run_dir",
     "num_layers": "num_hidden_layers",
     "num_heads": "num_attention_heads",
-    "gradient_accumulation_steps": "micro_batch_size",
     "gradient_checkpointing": "remat",
     "model_name_or_path": "pretrained",
     "r": "rank",

@@ -13,8 +13,8 @@ _PART = r"(\d+(?:\.\d+)?(?:e[+-]?\d+)?)\s*([dhms])\s*"
 def seconds(duration: float | str) -> float:
     if not isinstance(duration, str):
         total = float(duration)
-    elif clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", duration.strip()):
-        total = 3600.0 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3])
+    elif clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", duration.strip()):
+        total = sum(float(number or 0) * unit for number, unit in zip(clock.groups(), _SECONDS.values(), strict=True))
     elif re.fullmatch(f"({_PART})+", text := duration.strip().lower()):
         total = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, text))
     else:

@@ -42,9 +42,9 @@ def _place(settings: Files, key: str) -> tuple[Any, dict[str, str | None]]:
     return path, hub if key == "data.path" or path == settings.path else {}
 
 
-def sources_of(settings: Files, key: str, split: str | None = None) -> list[Source]:
+def sources_of(settings: Files, context: Context, key: str, split: str | None = None) -> list[Source]:
     path, hub = _place(settings, key)
-    return find_sources(path, key, cache_of(settings), split=split or settings.split, **hub)
+    return find_sources(path, key, cache_of(settings), split or settings.split, context.revisions, **hub)
 
 
 def shards_of(settings: Files, context: Context, key: str, split: str | None = None) -> list[Shard]:
@@ -57,14 +57,14 @@ def evaluation_key(settings: Files) -> str | None:
     return "data.path" if settings.eval_split else None if settings.eval_path is None else "data.eval_path"
 
 
-def evaluation_sources(settings: Files) -> tuple[list[Source], str] | None:
-    return (sources_of(settings, key, settings.eval_split), key) if (key := evaluation_key(settings)) else None
+def evaluation_sources(settings: Files, context: Context) -> tuple[list[Source], str] | None:
+    return (sources_of(settings, context, key, settings.eval_split), key) if (key := evaluation_key(settings)) else None
 
 
 def identify(settings: Files, context: Context) -> dict[str, str]:
     if settings.streaming:
         content = identity(shards_of(settings, context, "data.path"))
     else:
-        digests = " ".join(source.digest for source in sources_of(settings, "data.path"))
+        digests = " ".join(source.digest for source in sources_of(settings, context, "data.path"))
         content = hashlib.sha256(digests.encode()).hexdigest()
     return {"data.path": content, "data.tokenizer": context.tokenizer.digest}

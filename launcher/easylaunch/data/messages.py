@@ -6,6 +6,8 @@ import json
 import re
 from typing import Any
 
+from easylaunch.decoding import from_json
+
 Message = dict[str, Any]
 """Its content is text. `images`, if there are any, has each one's place in that text and what the row gave for it."""
 
@@ -32,7 +34,7 @@ def parsed(value: Any) -> Any:
     """A table's cell, or a tool call, may hold a list or an object as JSON."""
     if isinstance(value, str) and re.match(r"\s*[\[{]", value):
         with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
+            return from_json(value)
     return value
 
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from easylaunch.context import Context
-from easylaunch.data import examples
+from easylaunch.data import encoding
+from easylaunch.data.mix_settings import SOURCES, Mix
 from easylaunch.data.mixture import Mixture
 from easylaunch.data.recognition import first_row, kind_of_row
 from easylaunch.data.rows import BySource, Data, as_data
-from easylaunch.data.settings import SOURCES, Examples, Mix
+from easylaunch.data.settings import Examples
 from easylaunch.errors import ConfigError, UsageError
 
 
@@ -53,11 +54,11 @@ def _choose_template(settings: Mix, context: Context) -> None:
         def has_turns() -> bool:
             for name, source in talks.items():
                 with naming(name):
-                    if examples.has_turns(source, context):
+                    if encoding.has_turns(source, context):
                         return True
             return False
 
-        examples.choose_template(next(iter(talks.values())), context, has_turns)
+        encoding.choose_template(next(iter(talks.values())), context, has_turns)
 
 
 def identify(settings: Mix, context: Context) -> dict[str, str]:

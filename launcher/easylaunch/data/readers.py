@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
-from easylaunch.decoding import lines, text_chunks
+from easylaunch import decoding
+from easylaunch.decoding import from_json, is_too_deep, lines, text_chunks, too_deep, too_long
 from easylaunch.errors import DataError
 
 Row = tuple[str, Any]
@@ -49,17 +50,19 @@ def rows(path: str | Opener, name: str, form: str, columns: Sequence[str], skip:
 
 def _written(chunks: Iterator[str], name: str, form: str, columns: Sequence[str]) -> Iterator[Row]:
     if form in ("csv", "tsv"):
-        return _table(lines(chunks), name, "\t,;|" if form == "tsv" else ",;\t|", columns)
+        return _table(lines(chunks, name), name, "\t,;|" if form == "tsv" else ",;\t|", columns)
     first = next(chunks, "")
     chunks = itertools.chain([first], chunks)
-    return json_lines(lines(chunks), name) if is_by_line(form, first) else _json(chunks, name, columns)
+    return json_lines(lines(chunks, name), name) if is_by_line(form, first) else _json(chunks, name, columns)
 
 
 def is_by_line(form: str, start: str) -> bool:
     return form == "jsonl" and not re.match(r"\s*\[\s*[{\]]", start)
 
 
-def _bad_json(name: str, line: int, error: json.JSONDecodeError) -> DataError:
+def _bad_json(name: str, line: int, error: ValueError) -> DataError:
+    if not isinstance(error, json.JSONDecodeError):
+        return DataError(f"{name}, line {line}: a number has too many digits. Put it in quotes.")
     near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
     fault = f"not valid JSON ({error.msg.removesuffix(' at')}) near {near!r}"
     return DataError(f"{name}, line {line}: {fault}. Mend or remove the row.")
@@ -69,8 +72,10 @@ def json_lines(text: Iterable[str], name: str, first: int = 1) -> Iterator[Row]:
     for number, line in enumerate(text, first):
         if line := line.lstrip("\ufeff").strip():  # Files joined with `cat` keep their marks.
             try:
-                yield f"{name}, line {number}", json.loads(line)
-            except json.JSONDecodeError as error:
+                yield f"{name}, line {number}", from_json(line)
+            except RecursionError:
+                raise too_deep(f"{name}, line {number}") from None
+            except ValueError as error:
                 raise _bad_json(name, number, error) from None
 
 
@@ -82,6 +87,8 @@ def _json(chunks: Iterator[str], name: str, columns: Sequence[str]) -> Iterator[
 
     def refill() -> bool:
         nonlocal buffer, at
+        if len(buffer) - at > decoding.LONGEST_ROW:
+            raise too_long(f"{name}, line {line}")
         # Doubling keeps the parsing of one huge value linear.
         more = "".join(itertools.islice(chunks, 1 + (len(buffer) - at) // 30000))
         buffer, at = buffer[at:] + more, 0
@@ -104,11 +111,17 @@ def _json(chunks: Iterator[str], name: str, columns: Sequence[str]) -> Iterator[
             if expects == "separator":
                 raise json.JSONDecodeError("Expecting ',' or ']'", buffer, at)
             value, end = decoder.raw_decode(buffer, at)
+            if is_too_deep(value):
+                raise RecursionError
+        except RecursionError:
+            raise too_deep(f"{name}, line {line}") from None
         except json.JSONDecodeError as error:
             place = line + buffer.count("\n", at, error.pos)
             if (error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16) and refill():
                 continue
             raise _bad_json(name, place, error) from None
+        except ValueError as error:
+            raise _bad_json(name, line, error) from None
         wrapped = _wrapped_rows(value, columns) if expects == "start" else None
         if wrapped is None:
             yield f"{name}, line {line}", value
@@ -144,7 +157,7 @@ def _table(text: Iterator[str], name: str, delimiters: str, columns: Sequence[st
     reader = csv.reader(
         itertools.chain(head[skipped:], text), delimiter=delimiter, skipinitialspace=spaced, strict=True
     )
-    csv.field_size_limit(2**31 - 1)  # It is the process's, and stays: a stream reads several files at once.
+    csv.field_size_limit(decoding.LONGEST_ROW)  # It is the process's, and stays: a stream reads several files at once.
     where = f"{name}, line {skipped + 1}"
     try:
         for cells in reader:
@@ -215,7 +228,11 @@ def arrow_rows(
         wanted = batch.select(list(dict.fromkeys(_present(batch.schema.names, columns))))
         nested = [column.name for column in wanted.schema if "struct<" in str(column.type)]
         for start in range(max(skip - before, 0), len(wanted), 256):
-            for row in wanted.slice(start, 256).to_pylist():
+            part = wanted.slice(start, 256)
+            for at in range(len(part) if part.nbytes > decoding.LONGEST_ROW else 0):
+                if part.slice(at, 1).nbytes > decoding.LONGEST_ROW:
+                    raise too_long(f"{name}, row {before + start + at + 1}")
+            for row in part.to_pylist():
                 yield f"{name}, row {next(numbers)}", row | {column: _own_keys(row[column]) for column in nested}
         before += len(wanted)
 

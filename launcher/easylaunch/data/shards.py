@@ -12,17 +12,18 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any, NamedTuple
 
+from easylaunch import decoding
 from easylaunch.config.units import is_url, shown_path
-from easylaunch.data import readers
+from easylaunch.data import hub, readers
 from easylaunch.data.documents import Piece
 from easylaunch.data.locations import expand, format_of, is_hub_dataset
-from easylaunch.data.sources import Source, find_sources, hub_failure, is_built_in, reaching, remote_files
+from easylaunch.data.sources import Source, find_sources, is_built_in, reaching, remote_files
 from easylaunch.decoding import encoding_of, text_chunks
 from easylaunch.errors import DataError
-from easylaunch.storage import Remote, retried
+from easylaunch.storage import Remote
 
 _PIECE = 1 << 12
 _CUTS = (re.compile(rb"(?s).*[A-Za-z](?=[ \r\n])"), re.compile(rb"(?s).*[^\r](?=[^\x80-\xbf])"))
@@ -60,17 +61,17 @@ def identity(shards: Sequence[Shard]) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
-def find_shards(path: Any, key: str, split: str, revisions: dict[str, str], **hub: str | None) -> list[Shard]:
+def find_shards(path: Any, key: str, split: str, revisions: dict[str, str], **which: str | None) -> list[Shard]:
     if not isinstance(path, str | tuple):
         return _of_dataset(path, key, split)
     found: list[Shard] = []
     for one in [path] if isinstance(path, str) else path:
         if is_built_in(one):
-            found += map(_of_source, find_sources(one, key, None, split=split))
+            found += map(_of_source, find_sources(one, key, None, split, {}))
         elif is_url(one):
             found += [_of_file(url, url, size) for url, size in remote_files(one, key).items()]
         elif is_hub_dataset(one):
-            found += _of_hub(one, key, split, revisions, **hub)
+            found += _of_hub(key, hub.files_of(one, key, split, revisions, **which))
         else:
             found += [_of_file(file, shown_path(file), os.path.getsize(file)) for file in expand(one, key)]
     return found
@@ -128,7 +129,7 @@ def _read(
 def _is_by_line(head: bytes, form: str, columns: Sequence[str]) -> bool:
     text = head.decode("utf-8-sig", "replace")
     if form == "json":
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, RecursionError):
             first = json.loads(text.split("\n")[0])
             return isinstance(first, dict) and any(readers.find_column(first, column) for column in columns)
     return readers.is_by_line(form, text)
@@ -144,7 +145,9 @@ def _skip(file: IO[bytes], count: int) -> None:
 
 def _lines(file: IO[bytes], name: str, at: Position) -> Iterator[tuple[int, int, Any]]:
     byte = at.byte
-    for number, line in enumerate(file, at.records + 1):
+    for number, line in enumerate(iter(lambda: file.readline(decoding.LONGEST_ROW + 1), b""), at.records + 1):
+        if len(line) > decoding.LONGEST_ROW:
+            raise decoding.too_long(f"{name}, line {number}")
         byte += len(line)
         try:
             found: list[Any] = list(readers.json_lines([line.decode()], name, number))
@@ -182,7 +185,7 @@ def _of_source(source: Source) -> Shard:
 def _of_dataset(dataset: Any, key: str, split: str) -> list[Shard]:
     dataset = dataset.get(split, dataset) if isinstance(dataset, dict) else dataset
     if not hasattr(dataset, "num_shards") or hasattr(dataset, "_fingerprint"):
-        return list(map(_of_source, find_sources(dataset, key, None, split=split)))
+        return list(map(_of_source, find_sources(dataset, key, None, split, {})))
 
     def shard(index: int) -> Shard:
         name = f"{key}, shard {index}"
@@ -197,34 +200,11 @@ def _of_dataset(dataset: Any, key: str, split: str) -> list[Shard]:
     return list(map(shard, range(dataset.num_shards)))
 
 
-def _of_hub(
-    name: str, key: str, split: str, revisions: dict[str, str], subset: str | None = None, revision: str | None = None
-) -> list[Shard]:
-    """`datasets` says which files make the split, at one commit, which is noted in `revisions`."""
-    import datasets
-
-    pin = f"{name}@{revision or 'main'}"
-    try:
-        builder = retried(
-            name, lambda: datasets.load_dataset_builder(name, subset, revision=revisions.get(pin, revision))
-        )
-    except (FileNotFoundError, ValueError) as error:
-        raise hub_failure(name, key, error) from error
-    files = builder.config.data_files
-    if split not in (files or {}):
-        raise DataError(f"{name} has no split {split!r}. Its splits are {', '.join(map(str, files or {}))}.")
-    shards = []
-    for url in files[split]:
-        if not format_of(url):
-            raise DataError(f"{key}: {url} is in no format that is streamed. Switch data.streaming off.")
-        if commit := re.search(r"@([0-9a-f]{40})/", url):
-            revisions[pin] = commit[1]
-        shards.append(
-            Shard(
-                url, (file := _of_file(url, url, None)).read, functools.partial(_own, url), file.is_table, file.folder
-            )
-        )
-    return shards
+def _of_hub(key: str, urls: list[str]) -> list[Shard]:
+    """A file's URL has the commit, and so identifies it."""
+    if odd := [url for url in urls if not format_of(url)]:
+        raise DataError(f"{key}: {odd[0]} is in no format that is streamed. Switch data.streaming off.")
+    return [replace(_of_file(url, url, None), identity=functools.partial(_own, url)) for url in urls]
 
 
 def _own(url: str, inside: bool) -> str:

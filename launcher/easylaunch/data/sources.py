@@ -12,7 +12,7 @@ from typing import Any
 from easylaunch.caches import cache_root, file_digest
 from easylaunch.config.files import packaged_root
 from easylaunch.config.units import is_url, shown_path
-from easylaunch.data import readers
+from easylaunch.data import hub, readers
 from easylaunch.data.locations import expand, format_of, is_data, is_hub_dataset
 from easylaunch.decoding import text_chunks
 from easylaunch.errors import DataError
@@ -43,7 +43,9 @@ def is_built_in(path: str) -> bool:
     return path in (PYDOC, *DRAWN) or path.startswith(EXAMPLES)
 
 
-def find_sources(path: Any, key: str, cache: Path | None, *, split: str, **hub: str | None) -> list[Source]:
+def find_sources(
+    path: Any, key: str, cache: Path | None, split: str, revisions: dict[str, str], **which: str | None
+) -> list[Source]:
     if not isinstance(path, str | tuple):
         return [_dataset(path, key, split)]
     found, cache = [], cache or cache_root()
@@ -58,7 +60,7 @@ def find_sources(path: Any, key: str, cache: Path | None, *, split: str, **hub: 
         elif is_url(one):
             found += [_file(_download(url, cache), url, cache) for url in remote_files(one, key)]
         elif is_hub_dataset(one):
-            found.append(_dataset(_from_hub(one, key, **hub), one, split))
+            found.append(_dataset(hub.whole(one, key, revisions, **which), one, split))
         else:
             found += [_file(file, shown_path(file), cache) for file in expand(one, key)]
     return found
@@ -144,20 +146,6 @@ def remote_files(url: str, key: str) -> Mapping[str, int | None]:
 def _download(url: str, cache: Path) -> str:
     with reaching(url):
         return str(Remote(url).download(cache))
-
-
-def _from_hub(name: str, key: str, subset: str | None = None, revision: str | None = None) -> Any:
-    import datasets
-
-    try:
-        return datasets.load_dataset(name, subset, revision=revision)
-    except Exception as error:
-        raise hub_failure(name, key, error) from error
-
-
-def hub_failure(name: str, key: str, error: Exception) -> DataError:
-    reason = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
-    return DataError(f"{key}: {name} is no file here, and no hub data set that loads ({reason})")
 
 
 def _dataset(dataset: Any, name: str, split: str) -> Source:

@@ -15,7 +15,6 @@ from easylaunch.data.sources import Source
 from easylaunch.data.streaming import streamed_data
 from easylaunch.data.streams import Documents
 from easylaunch.errors import ConfigError, DataError
-from easylaunch.reporting.log import Log
 
 _STRETCH = 1 << 20
 
@@ -73,7 +72,7 @@ def parts(settings: Text, context: Context) -> dict[str, Part]:
     check_paths(settings, context.training)
     found = {}
     if context.training or settings.eval_fraction:
-        sources = sources_of(settings, "data.path")
+        sources = sources_of(settings, context, "data.path")
         corpus, _, end = found["train"] = _whole(settings, context, sources, "data.path")
         count = len(corpus.starts) - 1
         if settings.eval_fraction and (count == 1 or all(source.text for source in sources)):
@@ -83,7 +82,7 @@ def parts(settings: Text, context: Context) -> dict[str, Part]:
         elif settings.eval_fraction:
             cut = int(corpus.starts[count - held_out(count, settings.eval_fraction, "rows")])
             found = {"train": Part(corpus, 0, cut), "eval": Part(corpus, cut, end)}
-    if held := evaluation_sources(settings):
+    if held := evaluation_sources(settings, context):
         found["eval"] = _whole(settings, context, *held)
     for name, part in found.items():
         if not any(part.target_counts()):
@@ -110,17 +109,17 @@ def text_data(settings: Text, context: Context) -> Data:
     return Data(rows.get("train"), rows.get("eval"), notes)
 
 
-def training_texts(settings: Text, log: Log) -> Iterator[str]:
+def training_texts(settings: Text, context: Context) -> Iterator[str]:
     """The text of data.path, in pieces. Missing files show at once, and not when the first piece is asked for."""
     check_paths(settings, training=True)
     if settings.streaming:
         raise ConfigError(
             "A tokenizer is trained on all of data.path. Give a few of the files, without data.streaming."
         )
-    sources = sources_of(settings, "data.path")
+    sources = sources_of(settings, context, "data.path")
 
     def texts() -> Iterator[str]:
-        with log.task("Reading", sum(source.size for source in sources)) as advance:
+        with context.log.task("Reading", sum(source.size for source in sources)) as advance:
             for item in (item for source in sources for item in documents(source, settings.column_names or ["text"])):
                 if not isinstance(item, Piece):
                     raise DataError(f"{item.where}: the row holds token ids. Set data.columns to a column of text.")

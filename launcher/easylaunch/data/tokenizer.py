@@ -17,7 +17,7 @@ import numpy as np
 from easylaunch.caches import scratch_root
 from easylaunch.config.units import is_url
 from easylaunch.data.settings import BYTES_SIZE
-from easylaunch.errors import DataError
+from easylaunch.errors import DataError, first_line
 from easylaunch.storage import Remote
 
 _TEMPLATE = "chat_template.jinja"
@@ -190,7 +190,7 @@ def load_tokenizer(name: str, revision: str | None = None, key: str = "data.toke
         if not len(tokenizer.encode(["a"])[0]):
             raise ValueError("it has no vocabulary")
     except Exception as error:
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        reason = first_line(error)
         advice = "Give bytes, a hub id, or a folder that holds tokenizer.json."
         raise DataError(f"{key}: {name} does not load ({reason}). {advice}") from error
     return tokenizer

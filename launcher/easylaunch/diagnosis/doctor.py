@@ -7,11 +7,11 @@ import jax
 from easylaunch.context import Context
 from easylaunch.data.settings import Examples
 from easylaunch.diagnosis.kernels import Case, check_backend, check_backends, time_backends
-from easylaunch.diagnosis.machine import idle_accelerator
 from easylaunch.errors import ConfigError, UsageError
 from easylaunch.models import tuning
 from easylaunch.models.attention import needs_of
 from easylaunch.models.settings import Transformer
+from easylaunch.parallel.machine import idle_accelerator
 from easylaunch.parallel.pieces import batch_devices
 from easylaunch.runs.provenance import versions
 from easylaunch.training import assembly, building

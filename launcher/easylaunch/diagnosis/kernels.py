@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from easylaunch.errors import first_line
 from easylaunch.models.tuning import Timing
 from easylaunch_kernels import attention
 from easylaunch_kernels.backends import BACKENDS, Needs, usable
@@ -90,7 +91,7 @@ def _errors(found: list[np.ndarray], exact: list[np.ndarray]) -> np.ndarray:
 
 
 def _reason(error: Exception) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"
+    return f"{type(error).__name__}: {first_line(error)}"
 
 
 @functools.cache

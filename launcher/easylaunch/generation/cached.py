@@ -19,8 +19,8 @@ from easylaunch.generation.images import Images
 from easylaunch.generation.runner import Feed, Weights, bucket
 from easylaunch.hub.names import STACK
 from easylaunch.models.language import Fed, Part, Store
+from easylaunch.models.layout import Layout, shardings
 from easylaunch.parallel.activations import usable
-from easylaunch.parallel.layout import Layout, shardings
 from easylaunch.training.compiling import Compiler, Program
 
 

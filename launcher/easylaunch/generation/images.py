@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from easylaunch.generation.runner import Feed, Weights
-from easylaunch.parallel.layout import Layout
+from easylaunch.models.layout import Layout
 from easylaunch.training.compiling import Compiler, Program
 
 

@@ -25,7 +25,7 @@ from easylaunch.runs.checkpoints import Saved, find_checkpoint, run_folder_of
 from easylaunch.schema import Config
 
 if TYPE_CHECKING:
-    from easylaunch.generation.painting import Painter
+    from easylaunch.generation.painting import ImageModel
     from easylaunch.generation.writer import Writer
     from easylaunch.training.compiling import Compiler
 
@@ -47,7 +47,7 @@ def load(name: str | os.PathLike[str], *, context: int | None = None, batch_size
     """`name` is RUN, RUN@STEP, RUN@best, a folder or a hub id. `sections` are as in `model={"quantization": "nf4"}`.
 
     `context` is the most tokens in a prompt and its reply. `batch_size` is how many are written at once.
-    Gives a `Model`, or a `Painter` if it makes images.
+    Gives a `Model`, or a `ImageModel` if it makes images.
     """
     from easylaunch.generation.model import Model
 
@@ -171,13 +171,15 @@ def open_writer(source: Source, log: Log) -> "Writer":
     return writer
 
 
-def open_painter(source: Source, log: Log, batch_size: int) -> "Painter":
-    from easylaunch.generation.painting import Painter
+def open_painter(source: Source, log: Log, batch_size: int) -> "ImageModel":
+    from easylaunch.generation.painting import ImageModel
 
     if source.template:
         raise ConfigError("data.chat_template has no effect on a model that makes images. Remove it.")
     with _opened(source, log) as (context, compiler):
-        painter = Painter(compiler, context.layout, context.tokenizer, context.config.model.image_size, source.context)
+        painter = ImageModel(
+            compiler, context.layout, context.tokenizer, context.config.model.image_size, source.context
+        )
         painter.weights, painter.batch_size = _weights(context, source.saved, by_layer=False), batch_size
     return painter
 

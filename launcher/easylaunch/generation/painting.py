@@ -15,15 +15,15 @@ from easylaunch.data.tokenizer import Tokenizer
 from easylaunch.errors import Error, UsageError
 from easylaunch.generation.runner import Weights, bucket
 from easylaunch.generation.settings import Painting, painting_for
+from easylaunch.models.layout import Layout
 from easylaunch.objectives.flow import signed
-from easylaunch.parallel.layout import Layout
 from easylaunch.training.compiling import Compiler, Program
 
 Wish = tuple[str, Any]
 """A text, which may be empty, and a source image or None."""
 
 
-class Painter:
+class ImageModel:
     """What `easylaunch.load` gives for a model that makes images. A source is a path, a data URL or a Pillow image.
 
     The options are steps, guidance, image_guidance and seed.

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from easylaunch.generation.runner import Feed, Weights, bucket
+from easylaunch.models.layout import Layout
 from easylaunch.objectives.head import logits_at
-from easylaunch.parallel.layout import Layout
 from easylaunch.training.compiling import Compiler, Program
 
 

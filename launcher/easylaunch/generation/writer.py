@@ -18,7 +18,7 @@ from easylaunch.generation.settings import Sampling
 from easylaunch.generation.text import Spelling, Transcript
 from easylaunch.hub.pretrained import stop_ids
 from easylaunch.models.language import LanguageModel
-from easylaunch.parallel.layout import Layout
+from easylaunch.models.layout import Layout
 from easylaunch.training.compiling import Compiler
 
 

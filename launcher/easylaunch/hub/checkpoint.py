@@ -10,8 +10,8 @@ from easylaunch.hub.names import EMBEDDING, HEAD, unstacked
 from easylaunch.hub.quantizing import as_trained
 from easylaunch.hub.tensors import Tensor, Tensors, grown
 from easylaunch.models.lora import ADDED
-from easylaunch.training import hook_state
-from easylaunch.training.restoring import read_item
+from easylaunch.persistence import hook_state
+from easylaunch.persistence.items import read_item
 
 if TYPE_CHECKING:
     from easylaunch.hub.pretrained import Pretrained, Run

@@ -1,14 +1,13 @@
 """The files of one model: a folder, here or in a bucket, or one commit of a repository on the hub."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
 from easylaunch.caches import cache_root
 from easylaunch.config.units import is_url, shown_path
-from easylaunch.decoding import read_text
-from easylaunch.errors import ConfigError
+from easylaunch.decoding import from_json, read_text
+from easylaunch.errors import ConfigError, StorageError, first_line
 from easylaunch.storage import Remote
 
 KEY = "model.pretrained"
@@ -53,25 +52,33 @@ class ModelFiles:
                 f"{KEY}: {self} is no folder here, and no model on the hub. Check the name; "
                 "if it is private, log in with `hf auth login`, or set HF_TOKEN."
             ) from None
-        except errors.EntryNotFoundError:  # Also if the hub is out of reach, and the file is not in its cache.
-            return None
         except Exception as error:  # The HTTP client has errors of its own.
-            if getattr(getattr(error, "response", None), "status_code", None) == 404:
+            # A mirror's 404 comes as an outage does, and only its cause tells them apart.
+            answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            status, is_missing = getattr(answer, "status_code", None), isinstance(error, errors.EntryNotFoundError)
+            if status == 404 or (is_missing and (status in (401, 403) or self._is_known_absent(file))):
                 return None
-            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-            raise ConfigError(f"{KEY}: {self}/{file} cannot be fetched ({reason}). Try again.") from error
+            if isinstance(error, ValueError) or 400 <= (status or 0) < 429:
+                raise ConfigError(f"{KEY}: {self}/{file} is refused ({first_line(error)}). Check the name.") from error
+            advice = "Run the command again, or with HF_HUB_OFFLINE=1 to use only what is cached."
+            raise StorageError(f"{KEY}: {self}/{file} is out of reach. {advice}") from error
         self.revision = path.parts[-len(Path(file).parts) - 1]
         return path
+
+    def _is_known_absent(self, file: str) -> bool:
+        import huggingface_hub as hub
+
+        return bool(hub.is_offline_mode() or hub.try_to_load_from_cache(self.name, file, revision=self.revision))
 
     def table(self, file: str) -> dict[str, Any] | None:
         if (path := self.find(file)) is None:
             return None
         try:
-            if isinstance(content := json.loads(read_text(str(path))), dict):
+            if isinstance(content := from_json(read_text(str(path))), dict):
                 return content
             reason = "it is not a JSON object"
-        except (OSError, ValueError) as error:
-            reason = str(error)
+        except (OSError, ValueError, RecursionError) as error:
+            reason = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
         raise ConfigError(f"{self}/{file} cannot be read ({reason}). Mend it, or fetch it again.")
 
     def weights(self, stem: str) -> list[Path]:

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
 
-from easylaunch.errors import Error, UsageError
+from easylaunch.errors import Error, UsageError, first_line
 from easylaunch.hub.writing import MODEL_FILES
 
 
@@ -17,7 +17,7 @@ def _reaching(repository: str, kind: type[Error], advice: str) -> Iterator[None]
     except Error:
         raise
     except Exception as error:  # The HTTP client has errors of its own.
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        reason = first_line(error)
         raise kind(f"--push {repository} failed ({reason}). {advice}") from error
 
 
@@ -42,10 +42,11 @@ def push(folder: Path, files: list[str], repository: str, public: bool) -> None:
     with _reaching(repository, Error, f"The export is whole, in {folder}: upload that with `hf upload`."):
         api = hub.HfApi()
         api.create_repo(repository, private=not public, exist_ok=True)
-        api.upload_folder(
-            repo_id=repository,
-            folder_path=folder,
-            allow_patterns=files,
-            delete_patterns=list(MODEL_FILES),
-            commit_message="Upload a model trained with easylaunch",
-        )
+        # `upload_folder` would make several commits of a slow upload, and remove the old model in the first.
+        theirs = set(api.list_repo_files(repository)) - set(files)
+        stale = [name for name in sorted(theirs) if any(map(PurePosixPath(name.split("/")[0]).match, MODEL_FILES))]
+        changes = [
+            *(hub.CommitOperationAdd(name, folder / name) for name in files),
+            *map(hub.CommitOperationDelete, stale),
+        ]
+        api.create_commit(repository, changes, commit_message="Upload a model trained with easylaunch")

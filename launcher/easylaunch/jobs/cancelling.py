@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 
 from easylaunch.config.units import seconds
-from easylaunch.errors import RunError, SubmitError
-from easylaunch.jobs.standing import job_standing, standing_of
+from easylaunch.errors import NoRun, RunError, SubmitError
+from easylaunch.jobs.standing import job_standing, pause_after, standing_of
 from easylaunch.jobs.submission import CANCELLED, Submission
 from easylaunch.runs.folder import RunFolder
 
@@ -19,7 +19,7 @@ def cancel(runs: list[RunFolder], say: Callable[[str], None]) -> None:
         if job.exists and job_standing(job).is_live:
             live.append(job)
         elif (standing := standing_of(job.run)) is None:
-            raise RunError(f"{job.run} is not a run, and none was submitted there. `easylaunch status` lists them.")
+            raise NoRun(job.run)
         elif standing.is_live:
             raise RunError(f"{job.run} was not started by submit. Press Ctrl-C there, or send it SIGTERM.")
         else:
@@ -29,7 +29,7 @@ def cancel(runs: list[RunFolder], say: Callable[[str], None]) -> None:
         say(f"{job.run} has up to {seconds(job.target.settings.grace):g} s to save.")
     started = time.monotonic()
     while live := [job for job in live if not _has_ended(job, time.monotonic() - started, say)]:
-        time.sleep(1)
+        time.sleep(pause_after(time.monotonic() - started))
 
 
 def _has_ended(job: Submission, waited: float, say: Callable[[str], None]) -> bool:

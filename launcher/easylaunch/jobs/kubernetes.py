@@ -76,7 +76,7 @@ class KubernetesJob(Target):
             "image": settings.image,
             "command": ["bash", f"{_MOUNT}/{_SCRIPT}"],
             "env": [
-                {"name": one, "valueFrom": {"secretKeyRef": {"name": settings.secret, "key": one}}}
+                {"name": one, "valueFrom": {"secretKeyRef": {"name": settings.secret_name, "key": one}}}
                 for one in settings.secrets
             ],
             "ports": [{"containerPort": port} for port in [_PORT, *[8471] * bool(settings.tpus_per_node)]],
@@ -145,7 +145,10 @@ class KubernetesJob(Target):
         self._kubectl("delete", "job,service,configmap", f"--selector={_LABEL}={self.submission.name}", *options)
 
     def place(self) -> dict[str, Any]:
-        current = json.loads(self._kubectl("config", "view", "--minify", "--output=json")).get("contexts") or [{}]
+        try:
+            current = json.loads(self._kubectl("config", "view", "--minify", "--output=json")).get("contexts") or [{}]
+        except SubmitError:  # Inside a pod there is no context. Any other fault shows at the next call.
+            current = [{"name": self.settings.context}]
         namespace = self.settings.namespace or current[0].get("context", {}).get("namespace")
         return {"context": current[0].get("name"), "namespace": namespace}
 

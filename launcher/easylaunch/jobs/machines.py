@@ -7,11 +7,11 @@ import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
-from easylaunch.diagnosis.machine import attached
 from easylaunch.errors import ConfigError, RunError, SubmitError
 from easylaunch.jobs.fleet import Fleet, on_each
 from easylaunch.jobs.settings import SSH, Local
 from easylaunch.jobs.target import client
+from easylaunch.parallel.machine import attached
 from easylaunch.parallel.membership import visible_gpus
 
 
@@ -20,7 +20,7 @@ class ThisMachine(Fleet):
 
     @property
     def per_host(self) -> int:  # type: ignore[override]
-        return self.settings.processes
+        return self.settings.processes_per_node
 
     def hosts(self) -> list[str]:
         return ["this machine"]
@@ -36,9 +36,9 @@ class ThisMachine(Fleet):
 
     def check(self, paths: Mapping[str, list[str]]) -> None:
         if self.per_host > 1 and attached() == "tpu":
-            raise ConfigError("submit.processes: a host's TPU chips belong to one process. Set it to 1.")
+            raise ConfigError("submit.processes_per_node: a host's TPU chips belong to one process. Set it to 1.")
         if (gpus := visible_gpus(os.environ | self.settings.env)) % self.per_host:
-            raise ConfigError(f"submit.processes {self.per_host} cannot split {gpus} GPUs. Use a divisor.")
+            raise ConfigError(f"submit.processes_per_node {self.per_host} cannot split {gpus} GPUs. Use a divisor.")
 
     def probe(self, paths: Mapping[str, list[str]]) -> None:
         super().probe(paths)
@@ -51,7 +51,7 @@ class SshHosts(Fleet):
 
     @property
     def per_host(self) -> int:  # type: ignore[override]
-        return self.settings.processes
+        return self.settings.processes_per_node
 
     def hosts(self) -> list[str]:
         return list(self.settings.hosts)

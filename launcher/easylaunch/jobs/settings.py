@@ -93,7 +93,7 @@ class Local(Submit):
 
     is_elsewhere = False
 
-    processes: Count = 1
+    processes_per_node: Count = 1
     """Processes on each host. They split its GPUs."""
     poll: Duration = 2.0
     """Time between two looks at the processes."""
@@ -110,7 +110,7 @@ class SSH(Submit):
 
     hosts: tuple[Name, ...] = ()
     """As ssh takes them: a name from ~/.ssh/config, or USER@HOST."""
-    processes: Count = 1
+    processes_per_node: Count = 1
     """Processes on each host. They split its GPUs."""
     ssh_flags: tuple[Line, ...] = ()
     """Further arguments of ssh."""
@@ -124,7 +124,7 @@ class SSH(Submit):
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         if len(set(self.hosts)) < len(self.hosts):
-            yield "hosts has one host twice. For several processes on a host, set submit.processes."
+            yield "hosts has one host twice. For several processes on a host, set submit.processes_per_node."
         if self.install and self.python:
             yield "install makes a Python of its own. Remove it, or submit.python."
         if self.packages and not self.install:
@@ -144,9 +144,9 @@ class Slurm(Submit):
     """Nodes in the job."""
     gpus_per_node: Natural = 0
     """GPUs on each."""
-    gpu: Gpu | None = None
+    gpu_kind: Gpu | None = None
     """Their kind, such as h100, for checking that the run fits. Slurm is not told."""
-    tasks_per_node: Count = 1
+    processes_per_node: Count = 1
     """Processes on each. They split its GPUs."""
     cpus_per_task: Count | None = None
     """Cores for each process. Many clusters give one unless asked."""
@@ -163,7 +163,7 @@ class Slurm(Submit):
 
     @property
     def hardware(self) -> str | None:
-        return f"{self.gpu}:{self.gpus_per_node}x{self.nodes}" if self.gpu and self.gpus_per_node else None
+        return f"{self.gpu_kind}:{self.gpus_per_node}x{self.nodes}" if self.gpu_kind and self.gpus_per_node else None
 
     def derived(self) -> dict[str, Any]:
         return {"grace": min(300.0, seconds(self.time) / 4) if self.time else 300.0}
@@ -172,10 +172,12 @@ class Slurm(Submit):
         yield from super().problems()
         if self.time and self.grace and seconds(self.grace) >= seconds(self.time):
             yield "grace is as long as submit.time, so the job would be warned as it starts. Shorten it."
+        elif self.time and seconds(self.time) - seconds(self.grace or 1) <= 120:  # The warning may be a minute early.
+            yield f"time leaves no time to train. A number is seconds; for minutes write {seconds(self.time):g}m."
         if self.grace and seconds(self.grace) > 65535:
             yield "grace is past the 18 hours that Slurm can count. Shorten it."
-        if self.gpus_per_node % self.tasks_per_node:
-            yield f"tasks_per_node {self.tasks_per_node} cannot split {self.gpus_per_node} GPUs. Use a divisor."
+        if self.gpus_per_node % self.processes_per_node:
+            yield f"processes_per_node {self.processes_per_node} cannot split {self.gpus_per_node} GPUs. Use a divisor."
         for directive in self.directives:
             if not directive.startswith("-"):
                 yield f'directives has {directive!r}, which is no option. Write it as in "--mem=0".'
@@ -194,7 +196,7 @@ class TpuVm(Submit):
 
     accelerator: Annotated[Name | None, OneOf("slice")] = None
     """The slice to create, such as v6e-8 or v5p-64. It is deleted when the job ends."""
-    tpu: Annotated[Name | None, OneOf("slice")] = None
+    tpu_name: Annotated[Name | None, OneOf("slice")] = None
     """In its place, the name of a TPU that exists. That is never deleted."""
     zone: Name | None = None
     """Where the TPU is, such as us-east5-b."""
@@ -227,9 +229,9 @@ class TpuVm(Submit):
         yield from super().problems()
         if self.packages and self.python:
             yield "packages is for the Python that is installed. Remove it, or submit.python."
-        for key in ("spot", "runtime", "create_flags", "patience") if self.tpu else ():
+        for key in ("spot", "runtime", "create_flags", "patience") if self.tpu_name else ():
             if getattr(self, key) != getattr(TpuVm, key):
-                yield f"{key} is for a slice that is created. Remove it, or give submit.accelerator for submit.tpu."
+                yield f"{key} is for a slice that is created. Remove it, or give submit.accelerator instead."
 
     def create(self, submission: "Submission") -> "Target":
         from easylaunch.jobs.tpu import TpuSlice
@@ -247,7 +249,7 @@ class Kubernetes(Submit):
     """Pods in the job."""
     gpus_per_node: Natural = 0
     """nvidia.com/gpu for each."""
-    gpu: Gpu | None = None
+    gpu_kind: Gpu | None = None
     """Their kind, such as h100, for checking that the run fits. It selects no node."""
     tpus_per_node: Natural = 0
     """google.com/tpu for each."""
@@ -259,7 +261,7 @@ class Kubernetes(Submit):
     """Mount path → the name of a PersistentVolumeClaim, or any volume source as a table."""
     mounted_here: bool = False
     """This machine has those volumes at the same paths, so `status` can read the run."""
-    secret: Name = "easylaunch"
+    secret_name: Name = "easylaunch"
     """The Secret that has a key for each of submit.secrets."""
     namespace: Name | None = None
     """By default kubectl's own, as it is when you submit."""
@@ -277,7 +279,7 @@ class Kubernetes(Submit):
         tpu = _GKE_TPUS.get(self.node_selector.get("cloud.google.com/gke-tpu-accelerator", ""))
         if tpu and self.tpus_per_node:
             return str(Hardware(CHIPS[tpu], self.nodes * self.tpus_per_node, 1, 0))
-        return f"{self.gpu}:{self.gpus_per_node}x{self.nodes}" if self.gpu and self.gpus_per_node else None
+        return f"{self.gpu_kind}:{self.gpus_per_node}x{self.nodes}" if self.gpu_kind and self.gpus_per_node else None
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()

@@ -5,8 +5,6 @@ from shlex import join, quote
 
 from easylaunch.jobs.submission import Submission
 
-_PINNED = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers", "transformers")
-
 
 def part(name: str) -> str:
     return files("easylaunch.jobs").joinpath("scripts", f"{name}.sh").read_text("utf-8")
@@ -38,7 +36,7 @@ def install(submission: Submission, extras: tuple[str, ...]) -> str:
     versions, text = submission.order["versions"], str(submission.config) + submission.run.location
     wanted = {"gcs": "gs://" in text, "s3": "s3://" in text, "wandb": "wandb" in submission.config["log"]}
     words = [versions["python"].rsplit(".", 1)[0], ",".join([*extras, *filter(wanted.get, wanted)])]
-    pins = [f"{name}=={versions[name]}" for name in _PINNED if name in versions]
+    pins = [f"{name}=={version}" for name, version in versions.items() if name not in ("python", "easylaunch")]
     pins += submission.target.settings.packages
     return f'easylaunch_install "$(dirname "$easylaunch_attempt")" {join(words + pins)}'
 

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from shlex import quote
@@ -30,10 +31,19 @@ def _directive(name: str, value: object) -> str:
     return f"--{name}={text}" if quote(text) == text else f'--{name}="{escaped}"'
 
 
-def _environment() -> dict[str, str]:
-    """An allocation's own variables would reach the new job's srun, and a user's filters would hide the job."""
-    hidden = re.compile(r"(SLURM|SQUEUE|SCANCEL)_(?!CONF|JWT)")
-    return {name: value for name, value in os.environ.items() if not hidden.match(name)}
+_VARIABLES = {"time": "TIMELIMIT"}
+"""What follows SBATCH_, where that is not the option's own name."""
+
+
+def _environment(directives: Iterable[str] = ()) -> dict[str, str]:
+    """An allocation's own variables would reach the new job's srun, and a user's filters would hide the job.
+
+    sbatch takes a variable over the script's directive.
+    """
+    hidden = re.compile(r"(SLURM|SQUEUE|SCANCEL)_(?!CONF|JWT|CLUSTERS$)")
+    options = (re.split("[= ]", directive.lstrip("-"))[0] for directive in directives)
+    rivals = {f"SBATCH_{_VARIABLES.get(one, one.upper().replace('-', '_'))}" for one in [*options, "no-requeue"]}
+    return {name: value for name, value in os.environ.items() if not hidden.match(name) and name not in rivals}
 
 
 class SlurmJob(Target):
@@ -58,7 +68,7 @@ class SlurmJob(Target):
         values = {
             "job-name": self._job_name,
             "nodes": settings.nodes,
-            "ntasks-per-node": settings.tasks_per_node,
+            "ntasks-per-node": settings.processes_per_node,
             "gpus-per-node": settings.gpus_per_node,
             "cpus-per-task": settings.cpus_per_task,
             "time": minutes and f"{minutes // 60:02}:{minutes % 60:02}:00",
@@ -80,7 +90,7 @@ class SlurmJob(Target):
         values = {
             "export easylaunch_files": self._files.location,
             "directory": job.order["directory"],
-            "processes": str(count := settings.nodes * settings.tasks_per_node),
+            "processes": str(count := settings.nodes * settings.processes_per_node),
             "max_restarts": str(settings.max_restarts),
             "restarted": " ".join(map(str, RESTARTED)),
         }
@@ -97,7 +107,9 @@ class SlurmJob(Target):
             for name, content in job.files.items():
                 self._files.write(name, content)
         (self._files.path / LOGS).mkdir(exist_ok=True)
-        answer = client(["sbatch", "--parsable"], os.fsencode(self.preview()), environment=_environment())
+        answer = client(
+            ["sbatch", "--parsable"], os.fsencode(self.preview()), environment=_environment(self._directives())
+        )
         number, _, cluster = answer.decode().strip().splitlines()[-1].partition(";")
         job.update(id=number, cluster=cluster or None)
         return f"Submitted Slurm job {number}."
@@ -143,7 +155,7 @@ class SlurmJob(Target):
             self._ask("scancel", number)
 
     def process_names(self) -> list[str]:
-        return [f"node{node}" for node in range(self.settings.nodes) for _ in range(self.settings.tasks_per_node)]
+        return [f"node{node}" for node in range(self.settings.nodes) for _ in range(self.settings.processes_per_node)]
 
     def log(self, process: int | None) -> bytes:
         return b"".join(map(self._files.read, filter(self._files.has, log_names(self._files.names(LOGS), process))))

@@ -78,3 +78,8 @@ def summary(run: RunFolder) -> dict[str, Any] | None:
         "job": submission.state().get("id", submission.name) if is_the_jobs else None,
         "note": standing.note,
     }
+
+
+def pause_after(waited: float) -> float:
+    """Seconds until the scheduler is asked again. Its controller serves a whole cluster, so a long wait asks seldom."""
+    return min(1 + waited / 30, 10)

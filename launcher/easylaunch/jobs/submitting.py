@@ -15,8 +15,8 @@ from easylaunch.jobs.standing import standing_of
 from easylaunch.jobs.submission import Submission
 from easylaunch.runs.folder import JOB, RECORD, RunFolder
 from easylaunch.runs.lock import locked
-from easylaunch.runs.visit import Visit
 from easylaunch.schema import Config
+from easylaunch.training.visit import Visit
 
 Say = Callable[[str], None]
 

@@ -29,12 +29,15 @@ class TpuSlice(Fleet):
 
     def __init__(self, settings: TpuVm, submission: Any) -> None:
         super().__init__(settings, submission)
-        self.name, self.patience = settings.tpu or submission.name, None if settings.tpu else seconds(settings.patience)
-        self.at_once, self.most_at_once = 1, 1 if settings.tpu else None
+        self.name, self.patience = (
+            settings.tpu_name or submission.name,
+            None if settings.tpu_name else seconds(settings.patience),
+        )
+        self.at_once, self.most_at_once = 1, 1 if settings.tpu_name else None
         self._project, self._addresses = settings.project, list[str]()
 
     def check(self, paths: Mapping[str, list[str]]) -> None:
-        self.require("zone", *["accelerator"] * (not self.settings.tpu))
+        self.require("zone", *["accelerator"] * (not self.settings.tpu_name))
         refuse_unseen(paths, self.settings.mounts, "a TPU VM", ", or a path in one of submit.mounts")
         if self.settings.accelerator:
             self._runtime()
@@ -54,7 +57,8 @@ class TpuSlice(Fleet):
     def _gcloud(self, group: str, verb: str, *flags: str) -> list[str]:
         project = self._project = self._project or self.submission.state().get("project")
         place = [f"--zone={self.settings.zone}", *([f"--project={project}"] if project else [])]
-        return ["gcloud", "compute", "tpus", group, verb, self.name, *place, *flags]
+        track = ["alpha"] * ("--tunnel-through-iap" in flags)  # No other has that flag.
+        return ["gcloud", *track, "compute", "tpus", group, verb, self.name, *place, *flags]
 
     def _creation(self) -> list[str]:
         shape = [f"--node-id={self.name}", f"--accelerator-type={self.settings.accelerator}"]
@@ -94,7 +98,7 @@ class TpuSlice(Fleet):
 
     def preview(self) -> str:
         workers = "# Each worker gets what the first does, with its number and their count.\n" + super().preview()
-        if self.settings.tpu:
+        if self.settings.tpu_name:
             return workers
         deletion = f"# At the end, and after a preemption\n{shlex.join(self._deletion())}\n"
         return f"{shlex.join(self._creation())}\n\n{workers}\n{deletion}"
@@ -104,11 +108,11 @@ class TpuSlice(Fleet):
         self._project = self._project or client(["gcloud", "config", "get", "project", "--quiet"]).decode().strip()
         if not self._project:
             raise ConfigError("gcloud has no project. Set submit.project.")
-        if self.settings.tpu and not self._describe("tpu-vm"):
+        if self.settings.tpu_name and not self._describe("tpu-vm"):
             raise ConfigError(
-                f"submit.tpu: there is no TPU {self.name} in {self.settings.zone}. Check the name and zone."
+                f"submit.tpu_name: there is no TPU {self.name} in {self.settings.zone}. Check the name and zone."
             )
-        if not self.settings.tpu and self._describe("queued-resources"):
+        if not self.settings.tpu_name and self._describe("queued-resources"):
             fault = f"A queued resource {self.name} exists, and no job of this run knows of it"
             raise ConfigError(f"{fault}. If it is not needed: {shlex.join(self._deletion())}")
 
@@ -119,7 +123,7 @@ class TpuSlice(Fleet):
         kind = f"{'a spot' if self.settings.spot else 'an on-demand'} {self.settings.accelerator}"
         return (
             None
-            if self.settings.tpu
+            if self.settings.tpu_name
             else f"Creating {self.name}, {kind} in {self.settings.zone}. It is billed once it is active."
         )
 
@@ -132,7 +136,7 @@ class TpuSlice(Fleet):
             except SubmitError:
                 raise SubmitError(f"{error}\n{self.left_running()}") from None
             raise
-        if self.settings.tpu:
+        if self.settings.tpu_name:
             return f"Started a detached job on {self.name}, which stays when the run ends."
         return (
             f"A watcher on this machine deletes {self.name} when the run ends. If that or this machine stops, the TPU "
@@ -141,7 +145,7 @@ class TpuSlice(Fleet):
         )
 
     def acquire(self) -> None:
-        if self.settings.tpu:
+        if self.settings.tpu_name:
             return
         self.release()
         self.submission.update(created=True)  # First, so that no kill leaves one that nobody knows of.
@@ -152,7 +156,7 @@ class TpuSlice(Fleet):
                 raise SubmitError(_explained(f"{self.name} cannot be created. {error}")) from None
 
     def confirm(self) -> None:
-        if not self.settings.tpu:
+        if not self.settings.tpu_name:
             resource = (self._describe("queued-resources") or {}).get("state", {"state": "deleted"})
             if (state := resource.get("state", "")) == "FAILED":
                 reason = resource.get("failedData", {}).get("error", {}).get("message", "Google gives no reason.")
@@ -166,8 +170,8 @@ class TpuSlice(Fleet):
                 return
         node = self._describe("tpu-vm") or {"state": "deleted"}
         fault = f"{self.name} is {(state := node.get('state', '')).lower()}."
-        if state in ("PREEMPTED", "TERMINATED", "STOPPED", "DELETING", "deleted"):
-            raise Hopeless(f"{fault} It is yours, so it is not made again.") if self.settings.tpu else Gone(fault)
+        if state in ("PREEMPTED", "TERMINATED", "STOPPED", "DELETING", "HIDDEN", "UNKNOWN", "deleted"):
+            raise Hopeless(f"{fault} It is yours, so it is not made again.") if self.settings.tpu_name else Gone(fault)
         if state != "READY":
             raise Pending(fault)
         self._addresses = [endpoint["ipAddress"] for endpoint in node["networkEndpoints"]]

@@ -37,7 +37,7 @@ class Convolution(nnx.Module):
 
 
 def _scan(x: Array, dt: Array, a: Array, b: Array, c: Array, starts: Array, real: Array, state: Array) -> Any:
-    return selective_scan(x, dt, a, b, c, starts=starts, real=real, state=state)
+    return selective_scan(x, dt, a, b, c, starts=starts, mask=real, state=state)
 
 
 class Mixer(nnx.Module):

@@ -27,7 +27,7 @@ def _mixed(x: Array, before: Array, share: nnx.Param) -> Array:
 
 
 def _scan(k: Array, v: Array, decay: Array, bonus: Array, starts: Array, real: Array, state: Array) -> Any:
-    return wkv_scan(k, v, decay, bonus, starts=starts, real=real, state=state)
+    return wkv_scan(k, v, decay, bonus, starts=starts, mask=real, state=state)
 
 
 class TimeMix(nnx.Module):

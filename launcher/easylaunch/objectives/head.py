@@ -20,7 +20,7 @@ def log_probs(model: Any, batch: dict[str, Array]) -> Array:
         return (picked - log_z) * batch["mask"]
 
     def shard(hidden: Array, head: Array, targets: Array, mask: Array, skips: bool, cap: float | None) -> Array:
-        return token_log_probs(hidden, head, targets, wanted=mask if skips else None, soft_cap=cap) * mask
+        return token_log_probs(hidden, head, targets, mask=mask if skips else None, soft_cap=cap) * mask
 
     return _on_shards(shard, model, batch)
 

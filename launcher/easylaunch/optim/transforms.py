@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import optax
 
+from easylaunch.models.layout import Layout, Weights
 from easylaunch.optim.optimizers import NO_MATRIX, Optimizer
-from easylaunch.parallel.layout import Layout, Weights
 
 _NOT_HIDDEN = re.compile(rf"embed|(^|[._])head\.|{NO_MATRIX}")
 

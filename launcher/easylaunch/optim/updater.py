@@ -9,8 +9,8 @@ import optax
 from jax import Array
 
 from easylaunch.errors import ConfigError
+from easylaunch.models.layout import Layout, Weights, shardings
 from easylaunch.optim.transforms import Schedule, Stackwise, layer_by_layer
-from easylaunch.parallel.layout import Layout, Weights, shardings
 
 
 def _float32(weights: Weights) -> Weights:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from easylaunch.diagnosis.machine import attached
 from easylaunch.errors import ConfigError
+from easylaunch.parallel.machine import attached
 from easylaunch.parallel.settings import Distributed
 
 Environment = Mapping[str, str]

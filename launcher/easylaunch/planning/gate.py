@@ -31,7 +31,7 @@ def check_fit(runs: list[Resolved[Config]], hardware: Hardware, say: Callable[[s
             continue
         if fault:
             which = f"{resolved.config.run_dir}: " * (len(runs) > 1)
-            raise ConfigError(f"{which}{fault}\n--force submits it all the same.")
+            raise ConfigError(f"{which}{fault}\n--skip-fit-check submits it all the same.")
         say(f"It fits on {hardware}: about {size(plan.peak_bytes)} of {size(plan.hardware.capacity)} on each device.")
 
 

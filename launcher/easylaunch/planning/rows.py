@@ -8,8 +8,9 @@ from easylaunch.context import Context
 from easylaunch.data.endless import blank
 from easylaunch.data.images.pairs import blank_pairs, image_size_of
 from easylaunch.data.images.tiling import Tiling
+from easylaunch.data.mix_settings import Mix
 from easylaunch.data.rows import as_data
-from easylaunch.data.settings import Examples, Files, ImagePairs, Mix, Preference, Synthetic
+from easylaunch.data.settings import Examples, Files, ImagePairs, Preference, Synthetic
 from easylaunch.models.settings import VisionLanguage
 
 

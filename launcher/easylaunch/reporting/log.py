@@ -4,11 +4,13 @@ import contextlib
 import json
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Self
+from typing import IO, TYPE_CHECKING, Self
 
 from easylaunch.errors import Error
 
@@ -16,13 +18,6 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 _QUIET_SECONDS = 10
-
-
-def _private_logger() -> Any:
-    # loguru's public logger is one for the whole process, and its sinks are the user's.
-    from loguru._logger import Core, Logger
-
-    return Logger(Core(), None, 0, False, False, False, False, True, [], {})
 
 
 class Log:
@@ -37,11 +32,8 @@ class Log:
         """Counts the progress of tasks, which shows that a long one has not hung."""
         self._file: IO[str] | None = None
         self._unwritten: list[str] = []
+        self._storing = threading.RLock()
         self._libraries = _Forward(self)
-        self._logger = _private_logger()
-        level = "DEBUG" if debug else "INFO"
-        self._logger.add(self._show, level=level, filter=lambda record: "file_only" not in record["extra"])
-        self._logger.add(self._store, level=level, format="{time:YYYY-MM-DD HH:mm:ss} {level: <7} {message}")
 
     def __enter__(self) -> Self:
         # Without a handler at the root, Orbax's logging would install one for good.
@@ -58,20 +50,21 @@ class Log:
         self._file = None
 
     def debug(self, message: str) -> None:
-        self._logger.debug(message)
+        if self._debug:
+            self._say("debug", message)
 
     def info(self, message: str) -> None:
-        self._logger.info(message)
+        self._say("info", message)
 
     def warning(self, message: str) -> None:
-        self._logger.warning(message)
+        self._say("warning", message)
 
     def error(self, message: str) -> None:
-        self._logger.error(message)
+        self._say("error", message)
 
     def record(self, message: str, level: str = "INFO") -> None:
         """To train.log alone."""
-        self._logger.bind(file_only=True).log(level, message)
+        self._store(f"{datetime.now():%Y-%m-%d %H:%M:%S} {level:<7} {message}\n")
 
     def also_to(self, path: Path) -> None:
         """Appends to `path` what has been logged so far, and all that follows."""
@@ -87,27 +80,28 @@ class Log:
             else:
                 print(line, file=sys.stderr, flush=True)
 
-    def _show(self, message: Any) -> None:
-        level, text = message.record["level"].name.lower(), message.record["message"]
+    def _say(self, level: str, text: str) -> None:
+        self.record(text, level.upper())
         if self.is_quiet and level != "error" and not self._debug:
             return
         if self.mode == "json":
-            self.write(json.dumps({"time": message.record["time"].isoformat(), "level": level, "message": text}))
+            self.write(json.dumps({"time": datetime.now().astimezone().isoformat(), "level": level, "message": text}))
         else:
             self.write(
                 text if level == "info" else f"{level}: {text}", {"warning": "yellow", "debug": "dim"}.get(level)
             )
 
     def _store(self, message: str) -> None:
-        self._unwritten.append(message)
-        if file := self._file:
-            try:
-                file.write("".join(self._unwritten))
-                file.flush()
-                self._unwritten.clear()
-            except OSError as error:
-                self._file = None
-                self.write(f"warning: {file.name} cannot be written ({error.strerror}). Training goes on without it.")
+        with self._storing:
+            self._unwritten.append(message)
+            if file := self._file:
+                try:
+                    file.write("".join(self._unwritten))
+                    file.flush()
+                    self._unwritten.clear()
+                except OSError as error:
+                    self._file = None
+                    self.write(f"warning: {file.name} cannot be written ({error.strerror}). Training goes on.")
 
     @cached_property
     def bars(self) -> "Progress":

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from easylaunch.errors import RunError
+from easylaunch.errors import RunError, first_line
 from easylaunch.runs.bucket import WHOLE
 from easylaunch.runs.folder import CHECKPOINTS, RECORD, Absent, RunFolder
 from easylaunch.runs.metrics import Line, read_metrics
@@ -69,7 +69,7 @@ class Saved:
         return pin if self.facts().get("without_base") and pin["name"] == getattr(model, "pretrained", None) else None
 
     def damaged(self, error: BaseException) -> Damaged:
-        return Damaged(self, next(iter(str(error).splitlines()), type(error).__name__).split(" [")[0][:200])
+        return Damaged(self, first_line(error).split(" [")[0][:200])
 
 
 def _numbered(folder: RunFolder) -> list[int]:

@@ -6,7 +6,10 @@ import platform
 import subprocess
 from typing import Any
 
-_LIBRARIES = ("easylaunch", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers", "transformers")
+_LIBRARIES = (
+    "easylaunch", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tensorstore", "numpy", "tokenizers",
+    "transformers", "datasets", "pyarrow", "pillow",
+)  # fmt: skip
 
 
 def versions() -> dict[str, str]:

@@ -51,6 +51,10 @@ class Asked(BaseModel):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     user: str | None = None
+    # Like `user`, these only label a request.
+    metadata: dict[str, str] | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
     # Beyond OpenAI's.
     top_k: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     min_p: Share | None = None

@@ -11,12 +11,12 @@ from easylaunch.context import Context
 from easylaunch.errors import ConfigError
 from easylaunch.hub.quantizing import is_rounded
 from easylaunch.models.language import LanguageModel
+from easylaunch.models.layout import Layout
 from easylaunch.models.lora import attach
 from easylaunch.models.quantization import CODES, FORMATS
 from easylaunch.models.settings import LanguageNetwork
 from easylaunch.optim.transforms import Schedule
 from easylaunch.optim.updater import Updater
-from easylaunch.parallel.layout import Layout
 from easylaunch.parallel.pieces import batch_devices
 from easylaunch.reporting.log import Log
 from easylaunch.training.clock import Clock

@@ -8,9 +8,9 @@ import jax
 
 from easylaunch.data.batches import evaluation_batches
 from easylaunch.data.rows import Rows
+from easylaunch.models.layout import Layout, Weights, shardings
 from easylaunch.objectives.terms import Objective, Terms, means, terms, totals
 from easylaunch.parallel.feed import Feed
-from easylaunch.parallel.layout import Layout, Weights, shardings
 from easylaunch.parallel.pieces import summed
 from easylaunch.reporting.log import Log
 from easylaunch.training.compiling import Compiler, Program

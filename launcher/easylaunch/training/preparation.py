@@ -15,9 +15,9 @@ from easylaunch.data.batches import evaluation_batches
 from easylaunch.data.mixture import Mixture
 from easylaunch.data.rows import Batch, Rows
 from easylaunch.errors import RunError
+from easylaunch.models.layout import Layout, Weights, shardings
 from easylaunch.parallel.feed import Feed
 from easylaunch.parallel.hosts import Hosts
-from easylaunch.parallel.layout import Layout, Weights, shardings
 from easylaunch.parallel.pieces import mapped
 from easylaunch.reporting.log import Log
 from easylaunch.runs.folder import PREPARED, RunFolder

@@ -1,8 +1,6 @@
 """Reads a checkpoint straight into the shards of this mesh, whichever mesh wrote it."""
 
-import errno
 import math
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,59 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from easylaunch.errors import Error, RunError, StorageError
+from easylaunch.errors import RunError
+from easylaunch.models.layout import Layout, Weights
 from easylaunch.models.quantization import CODES
 from easylaunch.optim.updater import Updater
-from easylaunch.parallel.layout import Layout, Weights
+from easylaunch.persistence import hook_state
+from easylaunch.persistence.items import read_item
 from easylaunch.reporting.log import Log
 from easylaunch.runs.checkpoints import Damaged, Saved
-from easylaunch.training import hook_state
 from easylaunch.training.saving import by_path
 from easylaunch.training.state import State
 from easylaunch.training.tally import Tally
-
-_NO_DAMAGE = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|Permission denied")
-
-
-def read_item(saved: Saved, item: str, wanted: dict[str, Any]) -> dict[str, Any]:
-    """`wanted` holds shapes. Those with no sharding are read as NumPy arrays."""
-    from easylaunch.training.arrays import is_key
-
-    def words(like: Any) -> jax.ShapeDtypeStruct:
-        shape = jax.eval_shape(jax.random.key_data, like)
-        return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=like.sharding)
-
-    stored = {name: words(x) if is_key(x) else x for name, x in wanted.items() if math.prod(x.shape)}
-    found = {
-        name: np.zeros(x.shape, x.dtype) if x.sharding is None else jnp.zeros(x.shape, x.dtype, device=x.sharding)
-        for name, x in wanted.items()
-        if name not in stored
-    }
-    for name, array in _read(saved, item, stored).items() if stored else ():
-        found[name] = jax.random.wrap_key_data(array, dtype=wanted[name].dtype) if is_key(wanted[name]) else array
-    return found
-
-
-def _read(saved: Saved, item: str, wanted: dict[str, Any], again: bool = True) -> dict[str, Any]:
-    from easylaunch.training.arrays import read
-
-    try:
-        return read(f"{saved.folder.location}/{saved.name}/{item}", wanted)
-    except (Error, MemoryError):
-        raise
-    except Exception as error:  # Orbax and TensorStore raise many kinds.
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        if "RESOURCE_EXHAUSTED" in f"{error} {cause}":
-            raise
-        if again:  # An outage can look like a missing file. This question waits for its end.
-            saved.has(item)
-            return _read(saved, item, wanted, again=False)
-        if _NO_DAMAGE.search(str(cause)) or getattr(cause, "errno", None) not in (None, errno.ENOENT):
-            reason = saved.damaged(cause).reason
-            raise StorageError(f"{saved} cannot be read ({reason}). Run the command again.") from error
-        raise saved.damaged(cause) from error
 
 
 def restore_optimizer(saved: Saved, updater: Updater, weights: Weights, log: Log, compatible: bool = True) -> Any:

@@ -15,9 +15,9 @@ import jax
 from easylaunch.data.endless import Bookmarks, merged
 from easylaunch.errors import Error, RunError, TrainingError
 from easylaunch.parallel.hosts import Hosts
+from easylaunch.persistence import hook_state
 from easylaunch.reporting.log import Log
 from easylaunch.runs.checkpoints import Saved
-from easylaunch.training import hook_state
 from easylaunch.training.state import State
 
 
@@ -39,7 +39,7 @@ class Saver:
         self, target: Saved, state: State, facts: dict[str, Any], bookmarks: Bookmarks, afterwards: Callable[[], None]
     ) -> None:
         """Returns once the arrays are on the host. The first process calls `afterwards` when all is in place."""
-        from easylaunch.training.arrays import snapshot
+        from easylaunch.persistence.arrays import snapshot
 
         self.wait()
         weights = {name: x for name, x in (state.frozen | state.weights).items() if name not in self._base}
@@ -62,7 +62,7 @@ class Saver:
     def _write(
         self, target: Saved, tables: dict[str, Any], facts: Any, bookmarks: Bookmarks, afterwards: Callable[[], None]
     ) -> None:
-        from easylaunch.training.arrays import write
+        from easylaunch.persistence.arrays import write
 
         hosts = self._hosts
         facts["bookmarks"] = merged(hosts.share("save", bookmarks))

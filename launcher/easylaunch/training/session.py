@@ -10,18 +10,16 @@ import jax
 
 from easylaunch.context import Context
 from easylaunch.data.rows import Data
-from easylaunch.diagnosis.machine import idle_accelerator
+from easylaunch.models.layout import Weights
 from easylaunch.parallel.feed import Feed
 from easylaunch.parallel.job import Job
-from easylaunch.parallel.layout import Weights
+from easylaunch.parallel.machine import idle_accelerator
 from easylaunch.parallel.voting import Vote
 from easylaunch.reporting import figures
-from easylaunch.reporting.opening import open_sinks
 from easylaunch.reporting.sinks import Sinks
 from easylaunch.runs.checkpoints import Damaged, Saved, eval_losses
 from easylaunch.runs.folder import TENSORBOARD
 from easylaunch.runs.metrics import latest, read_metrics
-from easylaunch.runs.visit import Visit
 from easylaunch.training import assembly
 from easylaunch.training.clock import Clock
 from easylaunch.training.hooks.checkpointing import Checkpointing
@@ -37,8 +35,10 @@ from easylaunch.training.restoring import restore_state
 from easylaunch.training.run import Run
 from easylaunch.training.saving import Saver
 from easylaunch.training.signals import Signals
+from easylaunch.training.sinks import open_sinks
 from easylaunch.training.state import State
 from easylaunch.training.summary import summary
+from easylaunch.training.visit import Visit
 from easylaunch.training.weights import left_to_base, load_weights
 
 T = TypeVar("T")

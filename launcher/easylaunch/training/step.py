@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from easylaunch.models.layout import Layout, Weights, shardings
 from easylaunch.objectives.terms import Objective, Terms, mean, means, minimized, terms, totals
 from easylaunch.optim.updater import Updater
-from easylaunch.parallel.layout import Layout, Weights, shardings
 from easylaunch.parallel.pieces import batch_sharding, summed
 from easylaunch.training.compiling import Compiler, Program
 

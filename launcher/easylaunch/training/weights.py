@@ -11,12 +11,12 @@ from easylaunch.hub.checkpoint import base_tensors, stored_tensors
 from easylaunch.hub.pretrained import Run
 from easylaunch.hub.quantizing import quantized, whole_name
 from easylaunch.hub.tensors import Tensor, Tensors
+from easylaunch.models.layout import Weights
 from easylaunch.models.lora import ADDED
 from easylaunch.models.quantization import CODES, FORMATS, SCALES
-from easylaunch.parallel.layout import Weights
+from easylaunch.persistence.items import read_item
 from easylaunch.runs.checkpoints import Saved
 from easylaunch.training.advice import advise
-from easylaunch.training.restoring import read_item
 
 
 def left_to_base(context: Context, start: Saved | None) -> set[str]:

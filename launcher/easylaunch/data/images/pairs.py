@@ -109,7 +109,7 @@ def _corpus(settings: ImagePairs, context: Context, sources: list[Source], key: 
 def identify(settings: ImagePairs, context: Context) -> dict[str, str]:
     if settings.streaming:
         return files.identify(settings, context)
-    corpus = _corpus(settings, context, files.sources_of(settings, "data.path"), "data.path")
+    corpus = _corpus(settings, context, files.sources_of(settings, context, "data.path"), "data.path")
     return files.identify(settings, context) | {"data.path images": digest_of(corpus.album)}
 
 
@@ -135,11 +135,11 @@ def pair_data(settings: ImagePairs, context: Context) -> Data:
     files.check_paths(settings, context.training)
     found: dict[str, Any] = {}
     if context.training or settings.eval_fraction:
-        corpus = _corpus(settings, context, files.sources_of(settings, "data.path"), "data.path")
+        corpus = _corpus(settings, context, files.sources_of(settings, context, "data.path"), "data.path")
         cut = (count := len(corpus.album)) - held_out(count, settings.eval_fraction, "rows")
         found |= {"train": rows_of("train", corpus, range(cut))} if context.training else {}
         found |= {"eval": rows_of("eval", corpus, range(cut, count))} if cut < count else {}
-    if held := files.evaluation_sources(settings):
+    if held := files.evaluation_sources(settings, context):
         corpus = _corpus(settings, context, *held)
         found["eval"] = rows_of("eval", corpus, range(len(corpus.album)))
     return Data(found.get("train"), found.get("eval"), {f"{name} images": len(rows) for name, rows in found.items()})

@@ -1,13 +1,16 @@
 # Through uv, which also fetches Python: that of a TPU VM is too old.
 easylaunch_install() { # FOLDER PYTHON_VERSION EXTRAS PIN...
-  local uv environment="$1/python$2" extras="$3" wheel=("$easylaunch_files"/easylaunch-*.whl)
+  local uv pause environment="$1/python$2" extras="$3" wheel=("$easylaunch_files"/easylaunch-*.whl)
   [ ! -e /dev/nvidiactl ] || extras="cuda${extras:+,}$extras"
   uv=$(command -v uv || echo "$1/uv/bin/uv")
   easylaunch_python=$environment/bin/python
-  {
+  for pause in 0 2 10; do # A spot slice installs again after each preemption, so a hiccup must not end the job.
+    sleep "$pause"
     { [ -x "$uv" ] || python3 -m pip install --quiet --upgrade --target "$1/uv" uv; } &&
       "$uv" venv --quiet --allow-existing --python "$2" "$environment" &&
       "$uv" pip install --quiet --compile-bytecode --python "$easylaunch_python" \
-        --reinstall-package easylaunch "${wheel[0]}${extras:+[$extras]}" "${@:4}"
-  } || easylaunch_fail "the install has failed, as the log shows. Mend that in submit.setup, or set submit.python."
+        --reinstall-package easylaunch "${wheel[0]}${extras:+[$extras]}" "${@:4}" &&
+      return
+  done
+  easylaunch_fail "the install has failed, as the log shows. Mend that in submit.setup, or set submit.python."
 }

@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from easylaunch.parallel.layout import Weights
+from easylaunch.models.layout import Weights
 from easylaunch.training.run import Run
 
 

@@ -7,12 +7,12 @@ from easylaunch.config.units import seconds
 from easylaunch.data.batches import Loader
 from easylaunch.errors import Error, TrainingError
 from easylaunch.parallel.voting import Vote
+from easylaunch.persistence import hook_state
 from easylaunch.runs import checkpoints
-from easylaunch.runs.visit import Visit
-from easylaunch.training import hook_state
 from easylaunch.training.hooks.reporting import Reporting
 from easylaunch.training.run import Run
 from easylaunch.training.saving import Saver
+from easylaunch.training.visit import Visit
 
 
 class Checkpointing:

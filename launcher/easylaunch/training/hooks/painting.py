@@ -6,7 +6,7 @@ from PIL import Image
 from easylaunch.context import Context
 from easylaunch.data.endless import Endless
 from easylaunch.errors import ConfigError, Error
-from easylaunch.generation.painting import Painter
+from easylaunch.generation.painting import ImageModel
 from easylaunch.generation.settings import Painting
 from easylaunch.runs.folder import SAMPLES
 from easylaunch.training.building import create_compiler
@@ -25,7 +25,7 @@ class Grids:
             if getattr(settings, key) != getattr(Samples, key):
                 raise ConfigError(f"The samples hook: {key} has no effect on a model that makes images. Remove it.")
         config, compiler = context.config, create_compiler(context, Clock())
-        self.painter = Painter(
+        self.painter = ImageModel(
             compiler, context.layout, context.tokenizer, config.model.image_size, config.data.seq_len
         )
         rows = context.data.eval or context.data.train

@@ -1,7 +1,7 @@
 """Tells the run folder when the first step has been made, and the new run can no longer be taken back."""
 
-from easylaunch.runs.visit import Visit
 from easylaunch.training.run import Run
+from easylaunch.training.visit import Visit
 
 
 class Settling:

@@ -8,7 +8,7 @@ from easylaunch.reporting.progress import Progress
 from easylaunch.reporting.sinks import Sinks
 from easylaunch.runs.folder import METRICS, PROCESSES, TENSORBOARD
 from easylaunch.runs.metrics import MetricsFile
-from easylaunch.runs.visit import Visit
+from easylaunch.training.visit import Visit
 
 _OF_A_HOST = ("perf/", "memory/", "time/")
 

@@ -34,7 +34,7 @@ _ENCODING = {
     ],
     "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
 }
-# TensorStore's own 32 tries would take a quarter of an hour to report an outage.
+# TensorStore's own 32 tries would take a quarter of an hour to report an outage. Orbax's reads keep them.
 _CONTEXT = {"gcs_request_retries": {"max_retries": 5, "initial_delay": "0.5s"}}
 
 
