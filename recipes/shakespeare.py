@@ -1,4 +1,4 @@
-"""A byte-level model of Shakespeare, on nanoGPT's budget for a CPU. Give the text with --data.path."""
+"""A byte-level model of Shakespeare, on nanoGPT's budget for a CPU. It needs the text: add --data.path."""
 
 from easylaunch import Config, Eval, Linear, Logging, Muon, Text, Train, Transformer
 

@@ -73,7 +73,7 @@ def config_of(model, objective, mesh, source, lora, quantization, micro, resume)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", covering(), ids=lambda case: "-".join(map(str, case.values())))
+@pytest.mark.parametrize("case", list(covering()), ids=lambda case: "-".join(map(str, case.values())))
 def test_it_works(case, devices):
     devices(2)
     assert easylaunch.train(config_of(**case)).step == (1 if case["resume"] else 2)

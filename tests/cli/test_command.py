@@ -74,6 +74,13 @@ def test_usage_errors(words, message, cli):
     assert status == 2 and message in err
 
 
+@pytest.fixture(scope="module")
+def script():
+    done = tiny.process("completion", "bash")
+    assert not done.stderr
+    return done.stdout
+
+
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
@@ -83,8 +90,7 @@ def test_usage_errors(words, message, cli):
         ("train --model.remat sel", "selective"),
     ],
 )
-def test_bash_completes_commands_keys_and_choices(typed, offered):
-    script = tiny.process("completion", "bash").stdout
+def test_bash_completes_commands_keys_and_choices(script, typed, offered):
     function, words = re.search(r"complete .*-F (\S+)", script)[1], ["easylaunch", *typed.split()]
     ask = f'COMP_WORDS=({shlex.join(words)}); COMP_CWORD={len(words) - 1}; {function}; echo "${{COMPREPLY[@]}}"'
     Path("ask.sh").write_text(f"{script}\n{ask}")

@@ -285,7 +285,7 @@ def test_preview_marks_the_trained_tokens_and_prepare_counts_them(cli):
         ({"messages": "hello"}, "the messages are 'hello', not a list"),
         ({"messages": [{"content": "a"}]}, "has no role"),
         ({"messages": [{"role": "user", "text": "a"}]}, "has no content"),
-        ({"messages": talk([{"type": "image_url"}], "a")}, "the content part .* is not text"),
+        ({"messages": talk([{"type": "input_audio"}], "a")}, "the content part .* is not text"),
         ({"messages": talk("\ud83d", "a")}, "not a whole character"),
         ({"prompt": "q", "completion": None}, r"the row has prompt, completion \(null\)"),
         ({"prompt": "q", "answer": ["Paris", "paris"]}, "is not one text"),

@@ -115,7 +115,10 @@ def test_rotation_greyscale_and_transparency():
     exif, image = Image.Exif(), noise()
     exif[0x0112] = 6  # To be turned a quarter clockwise.
     assert (pixels(image, exif=exif) == np.rot90(image, -1)).all()
-    assert picture(encoded(image, "JPEG", exif=exif), "", None).checked().size == (9, 12)
+    for format in ("JPEG", "PNG", "TIFF", "WEBP"):
+        turned = picture(encoded(image, format, exif=exif), "", None)
+        assert turned.checked().size == turned.measured().size == turned.decoded().size == (9, 12)
+    assert picture(image.convert("HSV"), "", None).decoded().size == (12, 9)
     assert (pixels(Image.new("L", (1, 1), 77)) == 77).all() and (
         pixels(Image.new("I;16", (1, 1), 77 * 257)) == 77
     ).all()
@@ -140,10 +143,11 @@ def claiming(side):
         (b"<html>", "is no image of a known format"),
         (encoded(noise(), "EPS"), "is no image of a known format"),
         (encoded(noise(0, 99, 99), "JPEG")[:2000], "is damaged"),
+        (encoded(Image.new("F", (1, 1)), "TIFF"), "has 32-bit values"),
         (claiming(9000), "has more than 64,000,000 pixels"),
         (claiming(90000), "has more than 64,000,000 pixels"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_image_names_its_file_and_row(kind, content, message):
     if content:
@@ -196,3 +200,13 @@ def test_the_next_batch_is_decoded_in_the_background_and_only_once(monkeypatch):
     assert all(done.acquire(timeout=60) for _ in range(4))
     assert not loader.batch(2)[0]["has_source"].any()
     assert len(calls) == 4 and all(name.startswith("images") for name in calls)
+
+
+def test_each_answer_of_a_pair_has_its_own_images():
+    said = {"role": "assistant", "content": "A"}
+    row = {
+        "prompt": "Q",
+        "chosen": [said, *turns("0.png", answer="B")],
+        "rejected": [said, *turns("1.png", answer="C")],
+    }
+    assert (batch_of([row], type="preference")["pixels"][0] == [small(0), small(1)]).all()

@@ -65,6 +65,8 @@ def test_grids_reach_tensorboard_and_generate_writes_files_that_replace_none(cli
         (["generate", "out", "--top-k", 3], "--top-k has no effect on a model that makes images"),
         (["generate", "out", "--image", "1.png", "--out", "1.png"], "would replace the source"),
         (["generate", "out", "--image", "gone.png"], "gone.png cannot be read"),
+        (["generate", "out", "--image-guidance", 2], "needs a source image"),
+        (["generate", "out", "--out", "x.jpg"], "written as PNG"),
         (["serve", "out"], "the server gives only text"),
     ]:
         status, _, said = cli(*words)

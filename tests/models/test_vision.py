@@ -112,7 +112,11 @@ def test_a_model_from_scratch_and_its_adapter_work_in_transformers_and_on_the_co
     own = sections("vision_language", model=model, data={"seq_len": 256, "eval_fraction": None}, train={"steps": 1})
     easylaunch.export(easylaunch.train(own | {"run_dir": "first"}).run_dir, "base")
     own["data"]["path"] = tiny.jsonl("pairs.jsonl", rows_for("vision_language", pairs=True)[:6])
-    own |= {"model": {"pretrained": "base", "attention": "vanilla"}, "lora": {"rank": 2}, "optimizer": {"lr": 0.05}}
+    own |= {
+        "model": {"pretrained": "base", "attention": "vanilla", "longest_edge": 14},
+        "lora": {"rank": 2},
+        "optimizer": {"lr": 0.05},
+    }
     own["train"] |= {"freeze": [r"vision_model.*mlp"]}
     state = easylaunch.train(own | {"run_dir": "run"}).state
     assert tiny.curve()[1] == pytest.approx(np.log(2), abs=1e-4)
@@ -124,6 +128,11 @@ def test_a_model_from_scratch_and_its_adapter_work_in_transformers_and_on_the_co
     before, after = (logits_of(one, **inputs) for one in (base, merged))
     adapted = peft.PeftModel.from_pretrained(base, easylaunch.export("run", "adapter", adapter=True))
     assert np.abs(logits_of(adapted, **inputs) - after).max() < 1e-4 < 0.1 < np.abs(before - after).max()
+
+    assert easylaunch.load_config(model={"pretrained": "adapter"}).model.longest_edge == 14
+    processor = processor_of("out")  # Also in the two steps that most examples take.
+    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    assert processor(text=text, images=[noise(0), noise(1, 20, 5)])["input_ids"] == inputs["input_ids"].tolist()
 
     noise(1, 20, 5).save("wide.png")
     expected = merged.generate(**inputs, max_new_tokens=8, num_beams=2)[0, inputs["input_ids"].shape[1] :].tolist()

@@ -7,6 +7,7 @@ types that give them meaning, which is why no general parser is used.
 import dataclasses
 import difflib
 import os
+import shlex
 import textwrap
 import typing
 from dataclasses import dataclass, field
@@ -111,6 +112,8 @@ def parse(command: type, words: list[str]) -> Any:
             raise UsageError(f"{_spelled(argument)} is missing. {field_doc(command, name)}")
     if positional:
         advice = f"Did you mean --config {positional[0]}?" if takes_config(command) else "--help lists what is taken."
+        if "prompt" in own_arguments(command) and not positional[0].endswith((".toml", ".py")):
+            advice = f"Did you mean --prompt {shlex.quote(' '.join(positional))}?"
         raise UsageError(f"unexpected argument {positional[0]!r}. {advice}")
     return command(**values)
 

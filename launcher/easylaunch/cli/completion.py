@@ -72,10 +72,10 @@ def _described(command: type) -> type:
     if arguments.takes_config(command):
         flags |= {"config": (Path, "A config file."), **_settings(Config, "")}
     described: list[Any] = [
-        (f"flag{number}", Annotated[_completes(hint), tyro.conf.arg(name=name, help=doc, prefix_name=False)], None)
+        (f"flag{number}", Annotated[_completes(hint), tyro.conf.arg(name=name, help=doc, prefix_name=False)])
         for number, (name, (hint, doc)) in enumerate(flags.items())
     ]
-    described += [(name, tyro.conf.Positional[Path], None) for name, one in own.items() if arguments.is_positional(one)]
+    described += [(name, tyro.conf.Positional[Path]) for name, one in own.items() if arguments.is_positional(one)]
     return dataclasses.make_dataclass(command.__name__, described)
 
 

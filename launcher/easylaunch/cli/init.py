@@ -1,5 +1,6 @@
 """easylaunch init"""
 
+import re
 import sys
 from dataclasses import dataclass
 
@@ -32,4 +33,5 @@ class Init:
                 f"{source.name} cannot be written: {error.strerror}. Move it, or work in another folder."
             ) from None
         print(source.name)
-        print(f"Edit it, then: easylaunch train --config {source.name}", file=sys.stderr)
+        data = " --data.path FILE" * (not re.search(r"\bpath ?=|quickstart", source.read_text("utf-8")))
+        print(f"Edit it, then: easylaunch train --config {source.name}{data}", file=sys.stderr)

@@ -26,6 +26,7 @@ def paint(command: Any, source: Source) -> None:
             f'{shown_path(command.prompts)} has no rows. Write one on each line, as in {{"prompt": "a cat"}}.'
         )
     wishes = {where + " " * copy: wish for where, wish in asked.items() for copy in range(command.count)}
+    _check_guidance(command, source, any(image for _, image in asked.values()))
     names = _names(command.out or os.path.abspath("images"), len(wishes), command.image)
     from easylaunch.training.compiling import persistent_cache
 
@@ -41,12 +42,20 @@ def paint(command: Any, source: Source) -> None:
             print(shown_path(str(name)), flush=True)
 
 
+def _check_guidance(command: Any, source: Source, has_source: bool) -> None:
+    if command.image_guidance != 1 and not has_source:
+        raise UsageError("--image-guidance needs a source image. Give --image, or leave it out.")
+    for flag, key in (("guidance", "text_dropout"), ("image_guidance", "source_dropout")):
+        if getattr(command, flag) != 1 and not getattr(source.resolved.config.objective, key, True):
+            raise UsageError(f"--{flag.replace('_', '-')} needs a run with objective.{key} above 0. Leave it out.")
+
+
 def _rows(path: str) -> Iterator[tuple[str, tuple[Any, Any]]]:
     for where, row in readers.rows(path, shown_path(path), "jsonl", ()):
         row = {"prompt": row} if isinstance(row, str) else row
-        if not isinstance(row, dict) or not row.keys() & {"prompt", "image"}:
+        if not isinstance(row, dict) or not row.keys() & {"prompt", "image", "source"}:
             raise DataError(f'{where}: a row needs "prompt", "image" or both. Mend or remove it.')
-        image = row.get("image") or None
+        image = row.get("source") or row.get("image") or None
         is_path = isinstance(image, str) and not image.startswith(("data:", "~")) and not is_url(image)
         yield where, (row.get("prompt") or "", os.path.join(os.path.dirname(path), str(image)) if is_path else image)
 
@@ -54,6 +63,8 @@ def _rows(path: str) -> Iterator[tuple[str, tuple[Any, Any]]]:
 def _names(out: str, count: int, sources: tuple[str, ...]) -> Iterator[Path]:
     if is_url(out):
         raise UsageError(f"--out {out}: images go to a mounted file system. Give a path.")
+    if out.lower().endswith((".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")):
+        raise UsageError(f"--out {shown_path(out)}: images are written as PNG. End it with .png.")
     if not out.lower().endswith(".png"):
         return (name for number in itertools.count(1) if not (name := Path(out, f"{number:04}.png")).exists())
     if count > 1:

@@ -5,6 +5,8 @@ import io
 import logging
 import os
 import sys
+import sysconfig
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,20 @@ def _unraisable(event: Any) -> None:
     is_orbax = "orbax" in getattr(getattr(event.object, "cr_code", None), "co_filename", "")
     if not is_orbax and str(event.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(event)
+
+
+def _uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """The traceback of a fault in the user's own code starts at that code. train.log has all of it."""
+    libraries = (
+        *map(sysconfig.get_path, ("stdlib", "purelib", "scripts")),
+        str(Path(__file__).parents[1]),
+        str(Path(__file__).parents[3] / "kernels"),
+        "<",
+    )
+    own = trace
+    while own and own.tb_frame.f_code.co_filename.startswith(libraries):
+        own = own.tb_next
+    traceback.print_exception(kind, error, own if own and "--debug" not in sys.argv else trace)
 
 
 def _is_whole_process() -> bool:
@@ -55,12 +71,12 @@ def run() -> int:
         _restart_with_huge_pages()
     from easylaunch.cli.main import main
 
-    sys.unraisablehook = _unraisable
+    sys.unraisablehook, sys.excepthook = _unraisable, _uncaught
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # It would repeat a failed save's error for each array.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results are TOML, JSON and paths, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         if computes:  # Gloo and NCCL write their notes to standard output, which is for results.
-            sys.stdout = open(os.dup(1), "w", 1, "utf-8", "surrogateescape")  # noqa: SIM115
+            sys.stdout = open(os.dup(1), "w", 1, "utf-8", "surrogateescape", closefd=False)  # noqa: SIM115
             os.dup2(2, 1)
     if sys.argv[1:2] == ["export"]:  # It needs no accelerator, and one host of a TPU slice cannot start its own alone.
         os.environ["JAX_PLATFORMS"] = "cpu"

@@ -41,6 +41,8 @@ class Submit:
     def __call__(self) -> None:
         if self.run and self.run.endswith((".toml", ".py")):
             raise UsageError(f"unexpected argument {self.run!r}. Did you mean --config {self.run}?")
+        if self.run and self.sweep and not os.path.isdir(self.run):
+            raise UsageError(f"unexpected argument {self.run!r}. Join a sweep's values with commas: KEY=A,B.")
         if self.run and (self.sweep or self.overwrite):
             raise UsageError("RUN goes on as it is, so --sweep and --overwrite do not apply. Give --config instead.")
         if self.max_parallel and not self.sweep:

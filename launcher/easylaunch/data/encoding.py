@@ -106,11 +106,12 @@ def encoded_examples(
             rendered.append(
                 [(raw() if x.form == "joined" and not x.images else encoder).render(x, where) for x in placed]
             )
-            pictures.append(seen[0][1])
+            pictures += [own for _, own in seen]
             counts["unseen"] += bool(conversations[0].images) and not sight
         encoded = iter(encoder.encode([side for sides in rendered for side in sides]))
-        for sides, own in zip(rendered, all_checked(pictures), strict=True):
-            where = sides[0].where
+        albums = iter(all_checked(pictures))
+        for sides in rendered:
+            where, own = sides[0].where, list(itertools.islice(albums, len(sides)))
             texts = [(ids, trained | everything) for ids, trained in itertools.islice(encoded, len(sides))]
             if not all(trained[1:].any() for _, trained in texts):
                 counts["unanswered"] += 1
@@ -118,10 +119,10 @@ def encoded_examples(
                 counts["identical"] += 1
             else:
                 counts.update({note for side in sides for note in side.notes})
-                for ids, trained in _after_one_prompt(texts, where):
+                for (ids, trained), images in zip(_after_one_prompt(texts, where), own, strict=True):
                     end = np.flatnonzero(trained)[-1] + 1  # What follows the last trained token changes nothing.
                     yield (
-                        _seen(Ids(where, ids, trained, own), end, sight)
+                        _seen(Ids(where, ids, trained, images), end, sight)
                         if sight
                         else Ids(where, ids[:end], trained[:end])
                     )

@@ -184,7 +184,10 @@ def _find_header(head: list[str], name: str, delimiters: str, columns: Sequence[
                 raise DataError(f"{name}, line {number}: two columns are named {twice[0]!r}. Rename one.")
             return number, delimiter, header
     first = next(line for line in head if line.strip()).strip()[:200]
-    raise DataError(f"{name}: no header names the column {columns[-1]!r}; it starts {first!r}. Set data.columns.")
+    example = ', as in "prompt=Its name" "completion=Its name"' * ("completion" in columns)
+    raise DataError(
+        f"{name}: no header names the column {columns[-1]!r}; it starts {first!r}. Set data.columns{example}."
+    )
 
 
 def _columnar(file: IO[bytes], name: str, form: str, columns: Sequence[str], skip: int) -> Iterator[Row]:

@@ -162,8 +162,9 @@ class Columns(Files):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if self.columns and (not self.named_columns() or self.named_columns().keys() - self.known_columns.keys()):
-            yield f"columns must give names to some of {', '.join(self.known_columns)}, as in prompt=question."
+        odd = "".join(f", not {part}" for part in sorted(self.named_columns().keys() - self.known_columns.keys()))
+        if odd or (self.columns and not self.named_columns()):
+            yield f"columns must give names to some of {', '.join(self.known_columns)}{odd}. Write PART=NAME."
 
 
 @dataclass(frozen=True, kw_only=True)

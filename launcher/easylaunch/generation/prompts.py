@@ -1,6 +1,7 @@
 """From a text, a conversation or ids to the prompt's tokens, encoded as in training."""
 
 import numbers
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ Prompt = str | Sequence[dict[str, Any]] | Sequence[int]
 
 
 MOST_IMAGES = 64
+_decoding = threading.Lock()
+"""A small file may decode to most of a gigabyte, so a server's requests take turns."""
 
 
 class Encoded(NamedTuple):
@@ -89,6 +92,11 @@ class Prompts:
         if len(found) > MOST_IMAGES:
             raise UsageError(f"{where} has {len(found):,} images. Give at most {MOST_IMAGES}.")
         sight.check(ids := self.chat.prompt(turns, where), found, where)
-        pictures = [one.checked() for one in found]
-        pixels = cache(lambda: np.concatenate(list(map(sight.tiling.tiles, pictures))))
+        pictures = [one.measured() for one in found]
+
+        @cache
+        def pixels() -> np.ndarray:
+            with _decoding:
+                return np.concatenate(list(map(sight.tiling.tiles, pictures)))
+
         return Encoded(sight.expanded(np.array(ids), pictures)[0].tolist(), self.chat.end_of_turn, True, pixels)

@@ -111,6 +111,10 @@ def _write(run: Run, folder: Path, dtype: str, adapter: bool, shard_bytes: float
         return None
     for name, content in processor_files(run.shape, family).items() if isinstance(run.shape, VisionLanguage) else ():
         write_json(folder / name, content)
+    if isinstance(run.shape, VisionLanguage) and "bos_token" in str(tokenizer.chat_template):
+        # A processor tokenizes the template's text as it would any other, and would add a second BOS.
+        parts = json.loads((folder / "tokenizer.json").read_text("utf-8"))
+        (folder / "tokenizer.json").write_text(json.dumps(parts | {"post_processor": None}), "utf-8")
     if is_own:
         log.warning("No class of transformers has this shape's options together, so only easylaunch loads the export.")
     elif getattr(run.shape, "family", None) not in (None, family):

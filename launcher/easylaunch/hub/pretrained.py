@@ -17,7 +17,8 @@ from easylaunch.config.units import is_url, shown_path
 from easylaunch.errors import ConfigError, RunError
 from easylaunch.hub.configs import dropout_rates, family_of, read_config, shape_of
 from easylaunch.hub.files import KEY, ModelFiles
-from easylaunch.models.settings import KINDS, LanguageNetwork, Lora, Network, model_name
+from easylaunch.hub.vision_configs import read_preparation
+from easylaunch.models.settings import KINDS, LanguageNetwork, Lora, Network, VisionLanguage, model_name
 from easylaunch.runs.checkpoints import Saved, find_checkpoint, run_folder_of
 from easylaunch.runs.folder import CHECKPOINTS, CONFIG, TOKENIZER, RunFolder
 from easylaunch.storage import Remote
@@ -85,7 +86,7 @@ def open_pretrained(name: str, revision: str | None = None, ignored: Collection[
     if files.is_folder:
         raise ConfigError(f"{KEY}: {files} has no config.json. Give a folder from save_pretrained or export, or a run.")
     raise ConfigError(
-        f"{KEY}: {files} is no folder here, and the hub gives no config.json. Check the name and network."
+        f"{KEY}: {files} is no folder here, and the hub gives no config.json. Give OWNER/NAME, or a path."
     )
 
 
@@ -205,6 +206,9 @@ class Adapter(Model):
         self.shape = replace(
             self.base.shape, tie_word_embeddings=tied, vocab_size=[*rows, self.base.shape.vocab_size][0]
         )
+        if isinstance(self.shape, VisionLanguage) and (own := self._preparation()):
+            found = read_preparation(own, self.shape.image_size, f"{files}/preprocessor_config.json")
+            self.shape = replace(self.shape, **{key: found[key] for key in found.keys() & self.shape.inherited_keys})
 
     @cached_property
     def tokenizer(self) -> str | None:

@@ -105,4 +105,4 @@ class Sweep:
             job.update(held={"machine": socket.gethostname(), "folder": str(folder)})
         if left := start_next(folder, places, self.at_once, say):
             daemons.spawn(folder, STARTER, str(folder), str(self.at_once), *places)
-            say(f"{left} more wait for their turn. A process on this machine starts them; if it stops, submit again.")
+            say(f"Waiting: {left} more. A process on this machine starts them; if it stops, submit again.")

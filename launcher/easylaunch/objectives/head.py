@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from easylaunch.errors import ConfigError
 from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, gathered, per_shard, token_spec, usable
 from easylaunch_kernels import CrossEntropy, cross_entropy, token_log_probs
 
@@ -37,6 +38,12 @@ def summed_cross_entropy(model: Any, batch: dict[str, Array], z_loss: float, spa
         return jax.tree.map(lambda total: total[None, None], sums)
 
     return jax.tree.map(jnp.sum, _on_shards(shard, model, batch))
+
+
+def check_width(model: Any, batch: dict[str, Array], vocab_size: int) -> None:
+    """An id past the logits would only show as a loss that is not finite."""
+    if not _has_head(model) and (width := jax.eval_shape(lambda: _call(model, batch)).shape[-1]) < vocab_size:
+        raise ConfigError(f"The model gives {width} numbers for each token. Return logits for all {vocab_size} ids.")
 
 
 def logits_at(model: Any, batch: dict[str, Array], index: Array) -> Array:
@@ -78,5 +85,7 @@ def _on_shards(shard: Callable[..., Any], model: Any, batch: dict[str, Array]) -
 def _from_logits(model: Any, batch: dict[str, Array]) -> tuple[Array, Array, Array]:
     """The target's logit, the log of the softmax's denominator, and the highest logit."""
     logits = _call(model, batch).astype(jnp.float32)
+    if logits.shape[:-1] != batch["targets"].shape:
+        raise ConfigError(f"The model gave the shape {logits.shape}. Return logits, [rows, length, vocabulary].")
     picked = jnp.take_along_axis(logits, batch["targets"][..., None], -1)[..., 0]
     return picked, jax.nn.logsumexp(logits, -1), logits.max(-1)

@@ -22,7 +22,9 @@ class NextToken(Settings):
     def create(self, context: "Context") -> Any:
         from easylaunch.objectives.next_token import next_token
 
-        return partial(next_token, z_loss=self.z_loss, sparse=getattr(context.config.data, "sparse", False))
+        data = context.config.data  # A user's own has ids of its own.
+        size = context.vocab_size if hasattr(data, "tokenizer") else 0
+        return partial(next_token, z_loss=self.z_loss, sparse=getattr(data, "sparse", False), vocab_size=size)
 
 
 @dataclass(frozen=True, kw_only=True)

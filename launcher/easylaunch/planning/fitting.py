@@ -83,7 +83,7 @@ def _confirmed(context: Context, fitted: Fitted, row: dict[str, Any], hardware: 
             not options
             and context.choices.get("remat", "full") != "full"
             and work.decoder is None
-            and config.model.remat == "auto"
+            and getattr(config.model, "remat", None) == "auto"
         ):
             context.choices["remat"] = "full"
             return _confirmed(context, _built(context, fitted.compiler), row, hardware)

@@ -85,7 +85,8 @@ def search(work: Workload, hardware: Hardware, fixed: Fixed) -> list[Option]:
         given += f", train.micro_batch_size {fixed.micro_batch_size}" * (fixed.micro_batch_size != "auto")
         raise ConfigError(
             f"No mesh of {hardware.devices} devices suits train.batch_size {work.batch_size}{given}. The mesh's "
-            f"product must be {hardware.devices}, and data × fsdp × micro-batch must divide the batch."
+            f"product must be {hardware.devices}, and data × fsdp × micro-batch must divide the batch. "
+            f"Set train.batch_size to a multiple of {hardware.devices}, or set mesh.tensor."
         )
     return sorted(options, key=lambda one: (not one.fits, one.seconds.total if one.fits else one.memory.peak))
 

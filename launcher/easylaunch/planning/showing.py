@@ -50,6 +50,8 @@ def _time(plan: Plan) -> Iterator[str]:
     rates = " to ".join(count(work.batch_size * work.length / one) for one in reversed(seconds))
     yield "Time, an estimate from nominal rates"
     yield f"  {_between(seconds)} s a step, {rates} {'tokens' if work.length > 1 else 'rows'}/s"
+    if work.decoder is None:
+        yield "  That counts only the products with weights, so this type of model may take much longer."
     across = spans(plan.choice.setting.mesh, plan.hardware.nodes)
     if across["tensor"] > 1:
         yield "  mesh.tensor spans nodes, which is slow. A larger train.batch_size leaves other meshes."

@@ -69,7 +69,8 @@ def _passes(work: Workload, setting: Setting, weight: Weight) -> float:
     is_widening = "gate_proj" in weight.name or "up_proj" in weight.name
     is_recomputed = setting.remat == "full" or (setting.remat == "selective" and is_widening)
     again = not work.fuses_loss if weight.name == work.head else is_recomputed
-    return 2 + weight.is_trained + again + work.extra_passes
+    uses = work.patches_per_token if weight.name.startswith("vision_model.") else 1
+    return uses * (2 + weight.is_trained + again + work.extra_passes)
 
 
 def _in_layers(work: Workload, hardware: Hardware, setting: Setting, tokens: float) -> tuple[float, float, float]:

@@ -12,7 +12,7 @@ from easylaunch.config.tree import with_value
 from easylaunch.context import Context
 from easylaunch.errors import ConfigError
 from easylaunch.models.attention import needs_of
-from easylaunch.models.settings import ImageTransformer, Network, Transformer
+from easylaunch.models.settings import ImageTransformer, Network, Transformer, VisionLanguage
 from easylaunch.models.transformer import CausalLM
 from easylaunch.objectives.settings import NextToken
 from easylaunch.objectives.terms import mean, minimized, terms
@@ -83,6 +83,8 @@ class Workload:
     """The loss forms its gradient in the forward pass."""
     extra_passes: int
     """Forward passes beside the step's, for a live reference."""
+    patches_per_token: float = 0
+    """What an image encoder takes."""
     _shards: dict[Any, list[Shard]] = field(default_factory=dict, init=False, repr=False)
 
     def shards(self, mesh: Mapping[str, int]) -> list[Shard]:
@@ -158,6 +160,11 @@ def workload_of(context: Context, updater: Updater, objective: Any, row: dict[st
     decoder = with_value(model.model.shape, ("attention",), config.model.attention) if is_built_in else None
     is_live = getattr(objective, "prepares_each_batch", False) or getattr(config.data, "streaming", False)
     references = int(hasattr(objective, "prepare") and is_live)
+    length, patches = row["inputs"].shape[-1] if "inputs" in row else 1, 0
+    if isinstance(config.model, ImageTransformer):
+        length = config.model.patches + (row["text"].shape[1] if "text" in row else 0)
+    elif isinstance(config.model, VisionLanguage) and "pixels" in row:
+        patches = row["pixels"].shape[1] * (config.model.image_size // config.model.patch_size) ** 2
     return Workload(
         weights,
         layout.size,
@@ -165,7 +172,7 @@ def workload_of(context: Context, updater: Updater, objective: Any, row: dict[st
         update_copies=2.85 if isinstance(config.optimizer, Muon) else 0 if updater.is_stackwise else LAYERWISE_COPIES,
         copies=references + sum(isinstance(hook, EMA) for hook in config.hooks.values()),
         batch_size=config.train.batch_size,
-        length=row["inputs"].shape[-1] if "inputs" in row else 1,
+        length=length,
         itemsize=jax.numpy.dtype(decoder.dtype).itemsize if decoder else 4,
         decoder=decoder,
         row_bytes=0
@@ -173,6 +180,7 @@ def workload_of(context: Context, updater: Updater, objective: Any, row: dict[st
         else (_kept(objective, updater, row, 2 * rows) - _kept(objective, updater, row, rows)) // rows,
         fuses_loss=isinstance(config.objective, NextToken),
         extra_passes=references,
+        patches_per_token=patches / length,
     )
 
 

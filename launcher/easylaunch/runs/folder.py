@@ -59,6 +59,8 @@ class RunFolder:
             raise RunError(f"{folder} was submitted, but has not begun to train. See `easylaunch status`.")
         if "@" in os.path.basename(location) and cls(location.rsplit("@", 1)[0]).has(RECORD):
             raise RunError(f"{folder} names a checkpoint, not a run. To start from it, train with --train.fork_from.")
+        if inner := folder.runs_inside() if not folder.has(RECORD) else []:
+            raise RunError(f"{folder} is a folder of {len(inner)} runs. Name one, such as {inner[0]}.")
         raise RunError(f"{folder} is not a run: it has no {RECORD} with a {CONFIG}. Give a folder that `train` made.")
 
     def __str__(self) -> str:

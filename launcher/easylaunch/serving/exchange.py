@@ -26,14 +26,14 @@ def requests_for(asked: Chat | Completion, writer: Writer) -> list[Request]:
     try:
         sampling = sampling_for(writer.generation, asked.options() | {"max_tokens": asked.longest or default})
         prompts = [writer.encode(prompt, param) for prompt in asked.prompts()]
+        for prompt in prompts:
+            if len(prompt.ids) + (asked.longest or 1) > writer.context:
+                wanted = f"{len(prompt.ids):,} tokens in the prompt and {asked.longest or 1:,} in the reply"
+                fault = f"This model's maximum context length is {writer.context:,} tokens, less than {wanted}."
+                raise Refusal(400, f"{fault} Shorten one.", param, "context_length_exceeded")
+            requests += [writer.request(prompt, sampling, param, choice) for choice in range(asked.n or 1)]
     except UsageError as error:
         raise Refusal(400, str(error), param) from None
-    for prompt in prompts:
-        if len(prompt.ids) + (asked.longest or 1) > writer.context:
-            wanted = f"{len(prompt.ids):,} tokens in the prompt and {asked.longest or 1:,} in the reply"
-            fault = f"This model's maximum context length is {writer.context:,} tokens, which is less than {wanted}."
-            raise Refusal(400, f"{fault} Shorten one.", param, "context_length_exceeded")
-        requests += [writer.request(prompt, sampling, param, choice) for choice in range(asked.n or 1)]
     return requests
 
 

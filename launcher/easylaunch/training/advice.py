@@ -16,7 +16,7 @@ def advise(context: Context, tensors: Tensors) -> None:
             f"The pretrained model's dropout ({rates}) is not used: model.dropout is {config.model.dropout}."
         )
     if isinstance(base, Run) and config.lora.rank:
-        context.log.info(f"The adapter will always need {base.saved}. If that run trains on, export this step first.")
+        context.log.info(f"The adapter will always need {base.saved}. Keep that checkpoint, or start from its export.")
     matrices = [tensors[name] for name in (EMBEDDING, HEAD) if name in tensors and not config.lora.trains(name)]
     frozen = {
         token: one for token, one in context.facts.get("chat_tokens", {}).items() if token not in config.lora.tokens

@@ -12,6 +12,7 @@ from easylaunch.data.batches import Loader
 from easylaunch.data.endless import Endless, blank
 from easylaunch.data.rows import Data, Rows, as_data, sampled_digest
 from easylaunch.errors import ConfigError, TrainingError
+from easylaunch.models.settings import VisionLanguage
 from easylaunch.optim.updater import Updater
 from easylaunch.parallel.agreement import check_same
 from easylaunch.parallel.pieces import batch_devices
@@ -61,6 +62,10 @@ def create_data(context: Context) -> Data:
     data = context.data = as_data(created, context.vocab_size if has_vocabulary else None)
     for rows in data.eval_sources.values() if data.train is None else [data.train]:
         context.row = (context.row or {}) | {name: array.shape[1:] for name, array in blank(rows).items()}
+    if isinstance(context.config.model, VisionLanguage) and "pixels" not in (context.row or {}):
+        context.log.warning(
+            "The data has no images. They are read from chats: see data.type and data.columns images=NAME."
+        )
     return data
 
 

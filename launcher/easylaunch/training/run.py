@@ -106,7 +106,7 @@ class Run:
         means, totals = (
             {name: value.item() for name, value in part.items()} for part in (outcome.means, outcome.totals)
         )
-        advice = "The checkpoints are from before that. Lower optimizer.lr, or look at the data."
+        advice = "Any checkpoints are from before that. Lower optimizer.lr, or look at the data."
         if not math.isfinite(means["weight_norm"]):
             raise TrainingError(f"Step {step} left weights that are not finite. {advice}")
         if outcome.applied:

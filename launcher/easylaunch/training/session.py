@@ -213,6 +213,10 @@ def _announce(visit: Visit, run: Run, saved: Saved | None) -> None:
     for change_of_source in visit.sources.changes((visit.previous or {}).get("sources", {})):
         log.warning(change_of_source)
     if saved:
+        if (before := (visit.previous or {})["devices"]["count"]) != run.context.mesh.size:
+            log.info(
+                f"The run moves from {before} to {run.context.mesh.size} devices, which changes only the rounding."
+            )
         facts = saved.facts()
         run.stopped_early = facts["stopped_early"] and visit.reopened_at != run.step
         run.rate = run.context.schedule(max(run.step - 1, 0))

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from easylaunch.config.units import is_url, shown_path
 from easylaunch.data.messages import shown
@@ -63,7 +63,7 @@ class Picture:
                 return file.read()
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
-            raise DataError(f"{self.where} cannot be read: {reason}. Mend the path, or remove the row.") from None
+            raise DataError(f"{self.where} cannot be read: {reason}. Check the path.") from None
 
     @contextlib.contextmanager
     def _opened(self, content: bytes) -> Iterator[Image.Image]:
@@ -72,6 +72,8 @@ class Picture:
             with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
                 if image.width * image.height > MOST_PIXELS:
                     raise enormous
+                if image.mode in ("I", "F"):
+                    raise DataError(f"{self.where} has 32-bit values, of no known range. Save it with 8 or 16 bits.")
                 yield image
         except DataError:
             raise
@@ -90,15 +92,26 @@ class Picture:
         stamp = stamp_of(self.path) if self.path and not is_url(self.path) else None
         return replace(self, size=size, digest=hashlib.sha256(content).hexdigest()[:32], stamp=stamp)
 
+    def measured(self) -> "Picture":
+        """With its size, from its header alone."""
+        with self._opened(self.read()) as image:
+            turns = (
+                Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
+            )  # PNG's own method would decode it.
+            is_turned = turns and image.format != "TIFF"  # There, Pillow has done it.
+            return replace(self, size=(image.height, image.width) if is_turned else image.size)
+
     def decoded(self) -> Image.Image:
         """Upright and in RGB, with white behind what is transparent."""
-        with self._opened(self.read()) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):  # Of 16 bits, which `convert` would clip.
-                image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return image.convert("RGB")
+        with self._opened(self.read()) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith("I;16"):  # `convert` would clip these.
+                return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+            if not image.has_transparency_data:
+                return image.convert("RGB")
+            white, front = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+            white.paste(front, mask=front)
+            return white
 
 
 def picture(value: Any, where: str, folder: str | None) -> Picture:
@@ -107,7 +120,7 @@ def picture(value: Any, where: str, folder: str | None) -> Picture:
         value = next(filter(None, map(value.get, ("bytes", "path", "url"))), None)
     if isinstance(value, Image.Image):
         upright, file = ImageOps.exif_transpose(value), io.BytesIO()
-        (upright.convert("RGB") if upright.mode in ("CMYK", "YCbCr", "F") else upright).save(file, "PNG")
+        (upright if upright.mode[0] in "IF" else upright.convert("RGBA")).save(file, "TIFF")
         value = file.getvalue()
     if isinstance(value, str) and value[:5].lower() == "data:":
         try:
