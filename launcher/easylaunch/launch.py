@@ -31,7 +31,7 @@ from easylaunch.runs.folder import RunFolder
 from easylaunch.runs.metrics import latest, read_metrics
 from easylaunch.schema import Config
 from easylaunch.training.clock import Clock
-from easylaunch.training.signals import REASONS, Interrupted, Signals
+from easylaunch.training.signals import CTRL_C, Interrupted, Signals
 from easylaunch.training.visit import Visit
 
 if TYPE_CHECKING:
@@ -106,8 +106,7 @@ def launch(resolved: Resolved[Config], *, overwrite: bool = False, resuming: boo
             if stop.exit_status not in (75, 130):
                 raise
             log.info(str(stop))
-            by = next((reason for reason in REASONS if reason and reason in str(stop)), REASONS[-1])
-            return Result(_place(folder), "stopped", max(saved_steps(folder), default=0), {}, by)
+            return Result(_place(folder), "stopped", max(saved_steps(folder), default=0), {}, stop.by or CTRL_C)
 
 
 def _place(folder: RunFolder) -> Path | str:

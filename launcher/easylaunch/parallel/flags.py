@@ -27,7 +27,7 @@ _FLAGS: dict[str, tuple[str, dict[str, object]]] = {
         },
     ),
 }
-_MEMORY = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_MEMORY = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses the two together.
 _FRACTION = "0.9"  # JAX's own 0.75 leaves a quarter of the memory unused.
 
 

@@ -25,6 +25,8 @@ class Alert(NamedTuple):
     message: str
     exit_status: int = 1
     is_hang: bool = False
+    by: str | None = None
+    """The signal, if it is a stop."""
 
 
 class Ended(Error):
@@ -32,7 +34,7 @@ class Ended(Error):
 
     def __init__(self, alert: Alert) -> None:
         super().__init__(alert.message)
-        self.host, self.exit_status = alert.origin, alert.exit_status
+        self.host, self.exit_status, self.by = alert.origin, alert.exit_status, alert.by
 
 
 class Hosts:

@@ -100,7 +100,8 @@ class Job:
         message = str(error) if hasattr(error, "exit_status") else f"{type(error).__name__}: {error}"
         status = getattr(error, "exit_status", 130 if isinstance(error, KeyboardInterrupt) else 1)
         status = outage_status() if _is_lost_contact(error) else status
-        return Alert(error.host if isinstance(error, Ended) else self.hosts.name, message, status)
+        origin = error.host if isinstance(error, Ended) else self.hosts.name
+        return Alert(origin, message, status, by=getattr(error, "by", None))
 
     def _watch(self) -> None:
         hosts, seen, idle, beat = self.hosts, None, 0.0, 0
