@@ -66,13 +66,15 @@ def results(case, backend, dtype, interpret=True):
         return [np.asarray(x, np.float32) for x in jax.jit(both)(*(x.astype(dtype) for x in (q, k, v)))]
 
 
-def combinations(names):
+def combinations(names, every=False):
+    """Masks are the same in every number type, so a back end's second type gets only some of them."""
     for name, dtype, case in (
         (name, dtype, case) for name in names for dtype in ("float32", "bfloat16") for case in CASES
     ):
         if dtype in BACKENDS[name].dtypes and ("soft_cap" not in CASES[case] or "soft_cap" in BACKENDS[name].features):
-            quick = case in QUICK and dtype == BACKENDS[name].dtypes[0]
-            yield pytest.param(name, dtype, case, marks=[] if quick else pytest.mark.slow)
+            reasons = [case in QUICK, dtype == BACKENDS[name].dtypes[0]]
+            if every or any(reasons):
+                yield pytest.param(name, dtype, case, marks=[] if all(reasons) else pytest.mark.slow)
 
 
 def assert_matches_vanilla(found, case, dtype):
@@ -96,7 +98,9 @@ def test_output_and_gradients_match_vanilla(backend, dtype, case):
 @pytest.mark.parametrize(
     ("backend", "dtype", "case"),
     list(
-        combinations([name for name, one in BACKENDS.items() if one.platform == jax.default_backend()] or ["blockwise"])
+        combinations(
+            [name for name, one in BACKENDS.items() if one.platform == jax.default_backend()] or ["blockwise"], True
+        )
     ),
 )
 def test_the_real_kernels_match_vanilla(backend, dtype, case):
