@@ -75,6 +75,7 @@ def test_new_prompts_and_settings_compile_nothing(wild):
 
 
 @pytest.mark.parametrize("mesh", [{}, {"fsdp": 2}])
+@pytest.mark.slow
 def test_a_mesh_gives_the_same_tokens(wild, models, devices, mesh):
     expected = [reply.ids for reply in wild.generate_many(PROMPTS[1:3], max_tokens=12)]
     devices(4 if mesh else 2)
@@ -201,6 +202,7 @@ def test_defaults_come_from_the_generation_config(wild, models, capsys):
 
 
 @pytest.mark.parametrize("quantization", [None, "int4"])
+@pytest.mark.slow
 def test_a_lora_run_writes_with_its_adapter_and_so_does_its_hook(cli, models, quantization):
     model = {"pretrained": str(models / "wild"), "quantization": quantization, "attention": "vanilla"}
     hook = {"type": "samples", "prompts": ["none"], "max_tokens": 12, "every": 2}
@@ -219,6 +221,7 @@ def test_a_lora_run_writes_with_its_adapter_and_so_does_its_hook(cli, models, qu
         assert cli(*command, "--system", "a", "--data.chat_template", "chatml")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_run_saved_on_eight_devices_writes_the_same_on_one(devices):
     devices(8)
     hooks, model = {"look": {"type": "samples", "prompts": ["al"], "max_tokens": 9}}, {"attention": "vanilla"}

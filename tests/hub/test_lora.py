@@ -47,6 +47,7 @@ def test_a_run_as_the_pretrained_model_stays_at_the_step_that_was_read():
     tiny.assert_same_bits(load_file(easylaunch.export("run", "after") / "model.safetensors"), before)
 
 
+@pytest.mark.slow
 def test_no_command_destroys_a_base_that_is_needed_and_a_chain_survives_its_move(cli):
     on_run = SECTIONS | {"model": SECTIONS["model"] | {"pretrained": "one"}}
     tiny.train("one", **SECTIONS)

@@ -73,6 +73,7 @@ def test_a_model_or_a_run_is_rounded_as_it_loads_on_any_mesh(made, devices, name
 
 
 @pytest.mark.parametrize("model", [{"pretrained": "base", "quantization": "nf4"}, {"quantization": "int8_block"}])
+@pytest.mark.slow
 def test_qlora_lowers_the_loss_resumes_exactly_and_exports_what_it_trained(made, model):
     sections = {"model": model | {"attention": "vanilla"}, "lora": {"rank": 4, "also_train": "o_proj"}}
     state = tiny.train("whole", **sections).state
@@ -86,6 +87,7 @@ def test_qlora_lowers_the_loss_resumes_exactly_and_exports_what_it_trained(made,
     assert np.abs(our_logits("run") - our_logits(model={"pretrained": "out"})).max() < 1e-5
 
 
+@pytest.mark.slow
 def test_a_fork_keeps_the_weights_that_it_rounded(made):
     model = {"pretrained": "base", "attention": "vanilla"}
     tiny.train("tuned", model=model, train={"steps": 2})
@@ -128,6 +130,7 @@ def test_the_estimate_and_the_compiled_step_shrink_with_the_weights(cli):
     assert whole["peak_bytes"] - packed["peak_bytes"] > 0.8 * saved
 
 
+@pytest.mark.slow
 def test_decoding_never_holds_more_than_a_layer_unpacked():
     def planned(name):
         model = easylaunch.load("base", context=8, model={"quantization": name})

@@ -68,6 +68,7 @@ def test_shellcheck_finds_nothing_in_a_script(submit, target):
 @pytest.mark.parametrize("target", ["slurm", "kubernetes"])
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(st.text(st.sampled_from("a '\"`$(){}\\\n\r\t#%;!*é\x85\u2028"), max_size=12))
+@pytest.mark.slow
 def test_a_value_reaches_the_job_as_it_was_written(submit, target, text):
     Path("env.py").write_text(f"def get_config(): return {{'submit': {{'env': {{'X': {text!a}}}}}}}")
     script = script_of(target, submit(target, "--config", "env.py", "--dry-run")[1])

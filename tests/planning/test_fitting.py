@@ -32,6 +32,7 @@ def test_a_limit_gives_a_smaller_micro_batch_and_the_same_losses():
     assert tiny.curve("limited", "train/lr") == tiny.curve("free", "train/lr")
 
 
+@pytest.mark.slow
 def test_the_compiled_step_overrules_an_estimate_that_is_too_low_and_a_resume_keeps_the_choice(monkeypatch):
     free, honest = train("free")[0], search.memory
     monkeypatch.setattr(search, "memory", lambda *given: (one := honest(*given))._make(part / 20 for part in one))

@@ -66,6 +66,7 @@ def test_resume_refuses_what_defines_the_run(flag, stopped, cli):
     assert status == 2 and f"{flag.split()[0][2:]}: " in err and "train.fork_from" in err
 
 
+@pytest.mark.slow
 def test_a_longer_run_says_how_the_rate_moves(capsys):
     sections = {"optimizer": {"lr": 1e-3}, "scheduler": {"min_lr_factor": 0}, "train": {"steps": 100}}
     tiny.train(**sections, hooks={"stop": tiny.signal_at(50)})

@@ -191,6 +191,7 @@ def test_a_resume_holds_no_more_arrays_than_a_fresh_start():
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 75), (signal.SIGUSR1, 75), (signal.SIGINT, 130)])
+@pytest.mark.slow
 def test_a_signal_saves_and_exits_and_until_then_the_run_is_locked(number, status, cli):
     command = ["train", "--config", tiny.TINY, "--run-dir", "run", "--train.steps", "1e6"]
     with subprocess.Popen([*tiny.COMMAND, *command], stderr=subprocess.PIPE, text=True) as trainer:

@@ -57,6 +57,7 @@ def test_eval_without_a_run_needs_only_the_evaluation_data(cli, workplace):
 
 
 @pytest.mark.parametrize("step", [2, 6])
+@pytest.mark.slow
 def test_an_evaluation_that_a_signal_cuts_short_is_made_on_resume(step, monkeypatch):
     watch = easylaunch.EarlyStopping(metric="train/loss", patience=9)
     sections = {"data": {"eval_fraction": 0.1}, "eval": {"every": 2}, "hooks": {"watch": watch}}

@@ -118,6 +118,7 @@ def test_metrics_stay_strict_json_and_one_that_is_no_number_warns_once(capsys):
         {"on_eval": lambda run: run.hook_state.update(seen=set())},
     ],
 )
+@pytest.mark.slow
 def test_an_error_after_the_last_step_loses_no_step(events):
     with pytest.raises((ZeroDivisionError, easylaunch.TrainingError)):
         tiny.train(data={"eval_fraction": 0.1}, hooks={"broken": tiny.hook(**events)})
