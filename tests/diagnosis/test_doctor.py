@@ -62,6 +62,7 @@ def test_an_unused_gpu_is_named_plainly(one_check, monkeypatch, cli):
     assert "warning: This machine has a GPU" in cli("train", "--config", tiny.TINY)[2]
 
 
+@pytest.mark.slow
 def test_auto_takes_the_tuned_winner_but_a_resume_keeps_its_own(one_check, monkeypatch, cli):
     tiny.train("old", hooks={"stop": tiny.signal_at(2)})
     monkeypatch.setattr(tuning, "cache_root", lambda: Path("cache"))

@@ -58,6 +58,7 @@ def test_an_export_that_fails_leaves_everything_as_it_was(monkeypatch):
     assert (tiny.snapshot("."), sorted(os.listdir())) == before
 
 
+@pytest.mark.slow
 def test_the_trained_template_and_the_average_are_what_is_exported():
     template = "{% for m in messages %}{{ m.content }}<pad>{% endfor %}"
     Path("t.jinja").write_text(template)

@@ -112,6 +112,7 @@ def parts_of(**sections):
     return context, assembly.assemble(context, assembly.create_data(context), Clock(), None)
 
 
+@pytest.mark.slow
 def test_gradients_cross_the_data_axis_once_however_many_micro_batches(devices):
     devices(8)
     context, parts = parts_of(mesh={"data": 8}, train={"batch_size": 32, "micro_batch_size": 1})
