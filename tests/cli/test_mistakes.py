@@ -27,6 +27,8 @@ class Faulty:
     [
         ("generate run Hello", "Did you mean --prompt Hello?"),
         ("submit --sweep optimizer.lr=1e-3 1e-2", "'1e-2'. Join a sweep's values with commas"),
+        ("config --optimizer.lr 0,001", "has a comma. Write one number, as in 0.001"),
+        ("config --train.steps 10,000", "has a comma."),
         ("resume grid", "grid is a folder of 1 runs. Name one, such as grid/a."),
         ("config --data.type preference --data.columns completion=x", ", not completion. Write PART=NAME."),
         ("data preview --data.type chat --data.path t.csv", 'data.columns, as in "prompt=Its name"'),

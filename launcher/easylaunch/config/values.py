@@ -140,6 +140,8 @@ def _number(value: Any, kind: type) -> Any:
         return 3600.0 * value.hour + 60 * value.minute + value.second
     if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
         raise TypeError
+    if isinstance(value, str) and "," in value and value.replace(",", "").replace(".", "").isdecimal():
+        raise Mismatch("has a comma. Write one number, as in 0.001 or 10000")
     number = decimal.Decimal(value if isinstance(value, str | int) else float(value))
     if not number.is_finite() or not math.isfinite(number):
         raise Mismatch("is not a finite number")

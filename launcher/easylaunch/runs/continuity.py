@@ -31,15 +31,17 @@ def allowed_changes(folder: RunFolder, config: Any, resuming: bool, verb: str) -
     defining = [change for change in found if change.role in (Role.FIXED, Role.TUNABLE)]
     fixed = [change for change in defining if change.role is Role.FIXED]
     run = shlex.quote(str(folder))
+    fitting = ", if their shapes stay" if any(change.key.startswith("model.") for change in fixed) else ""
     if fixed and resuming:
         lines = ["These settings cannot change within a run:", *(f"  {change}" for change in fixed)]
-        raise RunError("\n".join([*lines, f"To start a new run from its weights, train with --train.fork_from {run}."]))
+        lines.append(f"To start a new run from its weights{fitting}, train with --train.fork_from {run}.")
+        raise RunError("\n".join(lines))
     if defining and not resuming:
         flags = " ".join(_flag(change) for change in defining)
         if (folder.record() or {}).get("status") == "finished" and "--train." not in flags:
             flags += " --train.steps MORE"
         offer = (
-            f"  to start from its weights: --train.fork_from {run}, with another --run-dir"
+            f"  to start from its weights: --train.fork_from {run}, with another --run-dir{fitting}"
             if fixed
             else f"  to go on with the change:  easylaunch {verb} {run} {flags}"
         )
