@@ -1,6 +1,5 @@
 """easylaunch logs"""
 
-import os
 import sys
 import time
 from dataclasses import dataclass
@@ -41,8 +40,8 @@ class Logs:
             if not text and not (is_the_jobs and (is_live or shown or job.is_away)) and run.has(own):
                 text = run.read(own)
             # A pod that is replaced takes its log with it, and what is left then starts anew.
-            common = len(os.path.commonprefix([shown, text]))
-            sys.stdout.write(text[common if common in (len(shown), len(text)) else 0 :].decode(errors="replace"))
+            goes_on = text.startswith(shown) or shown.startswith(text)
+            sys.stdout.write(text[len(shown) if goes_on else 0 :].decode(errors="replace"))
             sys.stdout.flush()
             if not is_live:
                 return

@@ -10,7 +10,6 @@ import copy
 import datetime
 import itertools
 import json
-import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -21,6 +20,7 @@ import tokenizers
 
 from easylaunch.data.conversations import Conversation
 from easylaunch.data.messages import Message
+from easylaunch.data.prefixes import shared_length
 from easylaunch.data.tokenizer import Tokenizer
 from easylaunch.errors import DataError
 
@@ -65,7 +65,7 @@ class ChatEncoder:
         self._user_header, after = self._added.findall(probe.partition(_QUOTE)[0])[-1:], probe.partition(_HERE)[2]
         self._ending = after[: token.end()] if (token := self._added.search(after)) else after.rstrip()
         asked, prompted = (self._render([question], None, "data.chat_template", prompt) for prompt in (False, True))
-        self._header = prompted[len(os.path.commonprefix([asked, prompted])) :]
+        self._header = prompted[shared_length(asked, prompted) :]
         for added in parts["added_tokens"]:  # Some tokenizers do not call their end of turn special.
             added["special"] |= added["id"] == self.end_of_turn
         self._special = _any_of([added["content"] for added in parts["added_tokens"] if added["special"]])
@@ -222,8 +222,8 @@ class ChatEncoder:
                 self._render(messages[: turn + 1], tools, where),
             )
             after = text[len(through.rstrip()) :] if text.startswith(through) and through.startswith(before) else _HERE
-        start = len(os.path.commonprefix([text, before]))
-        shared = len(os.path.commonprefix([text[start:][::-1], after[::-1]]))
+        start = shared_length(text, before)
+        shared = shared_length(text[start:][::-1], after[::-1])
         # A turn with reasoning or a call may open and close in its own way. No more than that may differ.
         if (
             (self._ending and self._ending in before[start:])

@@ -1,11 +1,11 @@
 """Finds the conversation, or the pair of them, in a row of any of the usual forms. A fault is a ValueError."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from easylaunch.data.messages import Message, are_messages, is_absent, messages, parsed, shown, text
+from easylaunch.data.prefixes import shared_length
 from easylaunch.data.readers import find_column
 
 _SHARED = {
@@ -79,7 +79,7 @@ def pair(row: Row) -> list[Conversation]:
     if None in given:
         raise row.lacks("chosen and rejected answers", example)
     answers, form = list(map(_answer, given)), _form(row, *given)
-    length = len(os.path.commonprefix([[repr(turn) for turn in answer[:-1]] for answer in answers]))
+    length = shared_length(*([repr(turn) for turn in answer[:-1]] for answer in answers))
     if any(turn["role"] == "user" for turn in answers[0][:length]):  # They hold the prompt, whatever else does.
         prompt, answers = answers[0][:length], [answer[length:] for answer in answers]
         earlier = next((messages(value) for value in row.values("prompt") if are_messages(value)), [])
@@ -88,8 +88,9 @@ def pair(row: Row) -> list[Conversation]:
         prompt = _prompt(row)
     else:
         texts = [answer[0]["content"] for answer in answers]
+        alike = texts[0][: shared_length(*texts)]
         # The space before the first word that differs belongs to that word.
-        shared = re.sub(r" ?\S*\Z", "", os.path.commonprefix(texts)) or os.path.commonprefix(texts)
+        shared = re.sub(r" ?\S*\Z", "", alike) or alike
         prompt, form = [{"role": "user", "content": shared}] if shared else [], "joined"
         answers = [[{"role": "assistant", "content": one[len(shared) :]}] for one in texts]
     if not prompt:

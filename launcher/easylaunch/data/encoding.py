@@ -19,6 +19,7 @@ from easylaunch.data.images.pictures import all_checked
 from easylaunch.data.images.rows import Illustrated
 from easylaunch.data.images.sight import Sight
 from easylaunch.data.packing import ExampleRows
+from easylaunch.data.prefixes import shared_length
 from easylaunch.data.rows import Rows
 from easylaunch.data.settings import Examples, Preference
 from easylaunch.data.shards import Position
@@ -140,7 +141,7 @@ def _seen(whole: Ids, end: int, sight: Sight) -> Ids:
 def _after_one_prompt(texts: list[tuple[np.ndarray, np.ndarray]], where: str) -> list[tuple[np.ndarray, np.ndarray]]:
     """A prompt's last token may fuse with one answer and not with the other. Then both are scored from there."""
     firsts = [int(np.argmax(trained[1:])) + 1 for _, trained in texts]
-    prompt = len(os.path.commonprefix([ids[:first].tolist() for (ids, _), first in zip(texts, firsts, strict=True)]))
+    prompt = shared_length(*(ids[:first].tolist() for (ids, _), first in zip(texts, firsts, strict=True)))
     if not prompt:
         raise DataError(f"{where}: the answers share no token of the prompt. Give a longer prompt.")
     for (_, trained), first in zip(texts, firsts, strict=True):
