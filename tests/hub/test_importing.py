@@ -12,6 +12,7 @@ import easylaunch
 import tiny
 from easylaunch.hub.configs import meaning, read_config, write_config
 from easylaunch.hub.files import ModelFiles
+from easylaunch.reporting.log import Log
 from reference import our_model
 
 pytestmark = pytest.mark.usefixtures("made")
@@ -127,6 +128,25 @@ def test_an_outage_of_the_hub_is_not_taken_for_a_missing_file(monkeypatch):
     for status in (429, 503, None):  # noqa: B007
         with pytest.raises(easylaunch.StorageError, match="generation_config.json is out of reach"):
             ModelFiles("owner/model", None).table("generation_config.json")
+
+
+def test_offline_a_tokenizer_that_was_never_fetched_is_not_replaced_by_bytes(monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
+    cached, commit = Path("hub/models--owner--model"), "a" * 40
+    shutil.copytree("base", cached / "snapshots" / commit, ignore=shutil.ignore_patterns("tokenizer*"))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    model = {"pretrained": "owner/model"}
+    with pytest.raises(easylaunch.DataError, match="owner/model does not load.*without HF_HUB_OFFLINE"):
+        easylaunch.Context(tiny.config(model=model), Log("none")).tokenizer  # noqa: B018
+    assert tiny.config(model=model, data={"tokenizer": "bytes"}).data.tokenizer == "bytes"
+    # The hub's client records a file that the hub has denied having.
+    (cached / ".no_exist" / commit).mkdir(parents=True)
+    (cached / ".no_exist" / commit / "tokenizer_config.json").touch()
+    assert tiny.config(model=model).data.tokenizer == "bytes"
 
 
 def test_shards_hold_the_files_values_on_any_mesh(devices):

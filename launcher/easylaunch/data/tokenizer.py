@@ -190,7 +190,11 @@ def load_tokenizer(name: str, revision: str | None = None, key: str = "data.toke
         if not len(tokenizer.encode(["a"])[0]):
             raise ValueError("it has no vocabulary")
     except Exception as error:
+        from huggingface_hub import is_offline_mode
+
         reason = first_line(error)
         advice = "Give bytes, a hub id, or a folder that holds tokenizer.json."
+        if is_offline_mode() and not os.path.isabs(name):
+            advice = "Only the cache was read: fetch it once without HF_HUB_OFFLINE, or give a tokenizer's folder."
         raise DataError(f"{key}: {name} does not load ({reason}). {advice}") from error
     return tokenizer

@@ -70,6 +70,14 @@ class ModelFiles:
 
         return bool(hub.is_offline_mode() or hub.try_to_load_from_cache(self.name, file, revision=self.revision))
 
+    def may_hide(self, file: str) -> bool:
+        """Offline, a file that was never asked for looks like one that the model lacks."""
+        if self.is_folder:
+            return False
+        import huggingface_hub as hub
+
+        return hub.is_offline_mode() and hub.try_to_load_from_cache(self.name, file, revision=self.revision) is None
+
     def table(self, file: str) -> dict[str, Any] | None:
         if (path := self.find(file)) is None:
             return None

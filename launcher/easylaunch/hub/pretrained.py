@@ -139,8 +139,13 @@ class Model:
         return self.files.weights(self.stem)
 
     @cached_property
+    def _has_tokenizer(self) -> bool:
+        return any(map(self.files.find, _TOKENIZER_FILES))
+
+    @cached_property
     def tokenizer(self) -> str | None:
-        return self.name if any(map(self.files.find, _TOKENIZER_FILES)) else None
+        """In doubt it has one, which then fails to load. Reading its text as bytes would train on noise."""
+        return self.name if self._has_tokenizer or self.files.may_hide(_TOKENIZER_FILES[0]) else None
 
     @property
     def revision(self) -> str | None:
@@ -212,7 +217,7 @@ class Adapter(Model):
 
     @cached_property
     def tokenizer(self) -> str | None:
-        return super().tokenizer or self.base.tokenizer
+        return self.name if self._has_tokenizer else self.base.tokenizer
 
     @cached_property
     def digest(self) -> str:
