@@ -1,4 +1,8 @@
+"""On Linux a process's peak memory starts at its parent's. So this one imports no JAX, and runs no benchmark itself."""
+
 import argparse
+import multiprocessing
+import sys
 from collections.abc import Callable
 
 from benchmarks import (
@@ -48,10 +52,20 @@ parser.add_argument("--text", metavar="FILE", help="quantization scores its end;
 arguments, flags = parser.parse_known_args()
 if unknown := set(arguments.which) - {*CASES, *others}:
     parser.error(f"unknown benchmark {unknown.pop()}")
-machine()
-for name in arguments.which or (["1b", "kernels"] if attached() else ["standard", "long", "kernels"]):
+
+
+def measure(name: str) -> None:
     if name in others:
         others[name]()
     else:
         training.compare(name, arguments.rounds, flags, {"maxtext": arguments.maxtext, "easydel": arguments.easydel})
-    print(flush=True)
+    print()
+
+
+machine()
+for name in arguments.which or (["1b", "kernels"] if attached() else ["standard", "long", "kernels"]):
+    process = multiprocessing.get_context("fork").Process(target=measure, args=[name])
+    process.start()
+    process.join()
+    if process.exitcode:
+        sys.exit(f"The benchmark {name} failed.")

@@ -9,6 +9,7 @@ from pydoc_data.topics import topics
 from statistics import median
 
 from benchmarks.processes import measured
+from easylaunch.data.tokenizer import load_tokenizer
 from easylaunch.hub.pretrained import open_pretrained
 
 MODEL, WARM_UP, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 10
@@ -42,6 +43,7 @@ def _run(command: list[str], cache: Path) -> dict[str, float]:
 
 def compare(rounds: int, flags: list[str], all_peers: bool) -> None:
     open_pretrained(MODEL).tensors()  # The trainers run offline.
+    load_tokenizer(MODEL)
     with tempfile.TemporaryDirectory() as scratch:
         cache, chats = Path(scratch), Path(scratch, "chats.jsonl")
         write_chats(chats)

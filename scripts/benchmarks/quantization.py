@@ -12,7 +12,6 @@ from typing import Any
 
 import easylaunch
 from benchmarks.importing import MODEL
-from easylaunch.models.quantization import FORMATS
 
 CHARACTERS = 14_000
 
@@ -32,6 +31,8 @@ def _decoding(name: str | None) -> str:
 
 
 def measure(text: str | None) -> None:
+    from easylaunch.models.quantization import FORMATS  # It imports JAX.
+
     whole = Path(text).read_text() if text else "\n".join(topics[name] for name in sorted(topics))
     print("| Format | Perplexity | Rise | QLoRA, MiB | Decoding, MiB | Tokens/s |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
