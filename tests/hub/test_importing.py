@@ -12,6 +12,7 @@ import easylaunch
 import tiny
 from easylaunch.hub.configs import meaning, read_config, write_config
 from easylaunch.hub.files import ModelFiles
+from easylaunch.hub.pretrained import open_pretrained
 from easylaunch.reporting.log import Log
 from reference import our_model
 
@@ -130,15 +131,27 @@ def test_an_outage_of_the_hub_is_not_taken_for_a_missing_file(monkeypatch):
             ModelFiles("owner/model", None).table("generation_config.json")
 
 
-def test_offline_a_tokenizer_that_was_never_fetched_is_not_replaced_by_bytes(monkeypatch):
+def cached_offline(monkeypatch, without):
     from huggingface_hub import constants
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
     cached, commit = Path("hub/models--owner--model"), "a" * 40
-    shutil.copytree("base", cached / "snapshots" / commit, ignore=shutil.ignore_patterns("tokenizer*"))
+    shutil.copytree("base", cached / "snapshots" / commit, ignore=shutil.ignore_patterns(without))
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(commit)
+    return cached, commit
+
+
+@pytest.mark.parametrize(("without", "what"), [("*.safetensors", "weights"), ("config.json", "config.json")])
+def test_offline_files_that_were_never_fetched_are_not_blamed_on_the_model(monkeypatch, without, what):
+    cached_offline(monkeypatch, without)
+    with pytest.raises(easylaunch.ConfigError, match=f"cache holds no {what} of owner/model.*without HF_HUB_OFFLINE"):
+        open_pretrained("owner/model").tensors()
+
+
+def test_offline_a_tokenizer_that_was_never_fetched_is_not_replaced_by_bytes(monkeypatch):
+    cached, commit = cached_offline(monkeypatch, "tokenizer*")
     model = {"pretrained": "owner/model"}
     with pytest.raises(easylaunch.DataError, match="owner/model does not load.*without HF_HUB_OFFLINE"):
         easylaunch.Context(tiny.config(model=model), Log("none")).tokenizer  # noqa: B018

@@ -78,6 +78,9 @@ class ModelFiles:
 
         return hub.is_offline_mode() and hub.try_to_load_from_cache(self.name, file, revision=self.revision) is None
 
+    def not_fetched(self, what: str) -> ConfigError:
+        return ConfigError(f"{KEY}: the cache holds no {what} of {self}. Run the command once without HF_HUB_OFFLINE.")
+
     def table(self, file: str) -> dict[str, Any] | None:
         if (path := self.find(file)) is None:
             return None
@@ -94,7 +97,7 @@ class ModelFiles:
         if single := self.find(f"{stem}.safetensors"):
             return [single]
         if (index := self.table(f"{stem}.safetensors.index.json")) is None:
-            raise self.no_weights(stem)
+            raise self._no_weights(stem)
         shards = index.get("weight_map")
         names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
         if not names or any(os.path.basename(name) != name for name in names):
@@ -104,7 +107,9 @@ class ModelFiles:
             raise ConfigError(f"{self} lacks {', '.join(missing)}, which its index names. Fetch the whole model.")
         return list(filter(None, paths.values()))
 
-    def no_weights(self, stem: str) -> ConfigError:
+    def _no_weights(self, stem: str) -> ConfigError:
+        if self.may_hide(f"{stem}.safetensors") or self.may_hide(f"{stem}.safetensors.index.json"):
+            return self.not_fetched("weights")
         return ConfigError(
             f"{KEY}: {self} has no {stem}.safetensors. Pickled weights, such as pytorch_model.bin, can run code "
             "and are never loaded. Save the model again with transformers, which writes safetensors."

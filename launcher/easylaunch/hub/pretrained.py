@@ -83,6 +83,8 @@ def open_pretrained(name: str, revision: str | None = None, ignored: Collection[
         return Adapter(files, config, ignored)
     if (config := files.table("config.json")) is not None:
         return Model(files, config, ignored)
+    if files.may_hide("config.json"):
+        raise files.not_fetched("config.json")
     if files.is_folder:
         raise ConfigError(f"{KEY}: {files} has no config.json. Give a folder from save_pretrained or export, or a run.")
     raise ConfigError(
