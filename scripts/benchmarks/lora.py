@@ -10,7 +10,7 @@ from statistics import median
 
 from benchmarks.processes import measured
 from easylaunch.data.tokenizer import load_tokenizer
-from easylaunch.hub.pretrained import open_pretrained
+from easylaunch.hub.files import ModelFiles
 
 MODEL, WARM_UP, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 10
 TRL = {
@@ -42,15 +42,16 @@ def _run(command: list[str], cache: Path) -> dict[str, float]:
 
 
 def compare(rounds: int, flags: list[str], all_peers: bool) -> None:
-    open_pretrained(MODEL).tensors()  # The trainers run offline.
-    load_tokenizer(MODEL)
+    files = ModelFiles(MODEL, None)  # The trainers run offline, from the folder of one commit.
+    model = str(files.weights("model")[0].parent)
+    load_tokenizer(MODEL, files.revision)
     with tempfile.TemporaryDirectory() as scratch:
         cache, chats = Path(scratch), Path(scratch, "chats.jsonl")
         write_chats(chats)
-        ours = [sys.executable, "-m", "easylaunch", "train", f"--model.pretrained={MODEL}", f"--data.path={chats}"]
+        ours = [sys.executable, "-m", "easylaunch", "train", f"--model.pretrained={model}", f"--data.path={chats}"]
         ours += ["--lora.rank=16", "--train.batch_size=2", "--train.micro_batch_size=1", "--log.every=1"]
         ours += ["--log.progress=json", *flags]
-        peer = [sys.executable, "-m", "benchmarks.peers.trl_trainer", MODEL, str(chats)]
+        peer = [sys.executable, "-m", "benchmarks.peers.trl_trainer", model, str(chats)]
         peers = {name: [*peer, json.dumps(settings)] for name, settings in TRL.items()}
         commands = {"easylaunch": ours} | dict(list(peers.items())[: None if all_peers else 1])
         results: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
