@@ -35,7 +35,6 @@ def main(case: Case, scratch: str) -> None:
     shape = easydel.LlamaConfig(
         **case.shape,
         max_position_embeddings=case.seq_len,
-        tie_word_embeddings=False,
         use_cache=False,
         attn_mechanism="vanilla",
         attn_dtype=jnp.float32,
