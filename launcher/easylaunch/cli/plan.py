@@ -4,10 +4,11 @@ import json
 import os
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from easylaunch.cli.arguments import Layers
 from easylaunch.cli.process import keep_to_cpu
-from easylaunch.errors import ConfigError
+from easylaunch.errors import ConfigError, UsageError
 from easylaunch.parallel.chips import hardware_named
 
 
@@ -20,10 +21,16 @@ class Plan:
     """h100:8, h100:8x4 for four nodes, v5p-64, v6e-8. By default that of [submit], or else this machine."""
     compile: bool = False
     """Also compile the step with that hardware's own compiler, and report its peak and collectives."""
+    hlo: str | None = None
+    """With --compile, write the optimized program to this file."""
     json: bool = False
     """Print one JSON object."""
 
     def __call__(self) -> None:
+        if self.hlo and not self.compile:
+            raise UsageError("--hlo writes the compiled program. Add --compile.")
+        if self.hlo and (Path(self.hlo).is_dir() or not os.access(Path(self.hlo).absolute().parent, os.W_OK)):
+            raise UsageError(f"--hlo {self.hlo} cannot be written. Name a file in a folder that exists.")
         resolved = self.layers.resolve()
         config, submit = resolved.config, resolved.config.submit
         if problems := list(config.training_problems()):
@@ -42,6 +49,8 @@ class Plan:
         with importable(resolved):
             found = plan.estimated(config, hardware, plan.set_by_user(resolved))
             found = plan.confirmed(found, is_here=hardware is None) if self.compile else found
+            if self.hlo and found.compiled:
+                Path(self.hlo).write_text(found.compiled.hlo)
             print(json.dumps(found.as_json(), indent=2) if self.json else showing.plan_text(found))
             if not found.fits:
                 raise ConfigError(showing.refusal(found))

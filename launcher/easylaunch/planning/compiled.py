@@ -34,6 +34,8 @@ class Compiled(NamedTuple):
     involuntary_remats: int
     """Places where the partitioner has given up, and gathers a whole array."""
     attention: str | None
+    hlo: str
+    """The optimized program."""
 
 
 def peak_bytes(step: Program, batch: dict[str, Any], arguments: Sequence[Any], capacity: int) -> int:
@@ -63,7 +65,7 @@ def compiled_for(config: Config, devices: Sequence[Any], capacity: int) -> Compi
         peak = peak_bytes(step, batch, building.abstract_arguments(updater), capacity)
     text = "".join(program.as_text() for program in step.compiled.values())
     remats = said[0].lower().count("involuntary full rematerialization")
-    return Compiled(peak, _collectives(text), remats, context.choices.get("attention"))
+    return Compiled(peak, _collectives(text), remats, context.choices.get("attention"), text)
 
 
 def _collectives(program: str) -> dict[str, dict[str, int]]:

@@ -91,7 +91,7 @@ class Plan:
             "device_hours": self.device_hours,
             "runners_up": list(map(about, self.runners_up)),
             "remedies": self.remedies,
-            "compiled": self.compiled and self.compiled._asdict(),
+            "compiled": self.compiled and {key: one for key, one in self.compiled._asdict().items() if key != "hlo"},
         }
 
 
