@@ -1,7 +1,6 @@
 """The attention back ends, what each of them can do, and which one suits a call."""
 
 import importlib
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,13 +12,6 @@ from easylaunch_kernels.target import Target
 
 FEATURES = frozenset({"bidirectional", "segments", "window", "soft_cap"})
 Function = Callable[[Array, Array, Array, Array | None, Scoring, Tuning], Array]
-_OTHER_GPUS = re.compile(r"\b(AMD|Radeon|K80|[MP]4|[MP]40|M60|[PV]100S?|T4G?|GTX|TITAN|RTX 20\d0|Quadro)\b")
-_FROM_HOPPER = re.compile(r"\bG?[HB][123]00")
-
-
-def _capability(target: Target) -> float:
-    """Of hardware that is not here, a guess from its name."""
-    return target.capability or (0 if _OTHER_GPUS.search(target.kind) else 9 if _FROM_HOPPER.search(target.kind) else 8)
 
 
 class Needs(NamedTuple):
@@ -51,9 +43,10 @@ class Backend:
         if self.platform and not needs.interpret:
             if self.platform != needs.target.platform:
                 return f"needs a {self.platform.upper()}"
-            if self.platform == "gpu" and _capability(needs.target) < 8:
+            if self.platform == "gpu" and needs.target.compute_capability < 8:
                 return "needs an NVIDIA GPU from Ampere on"
-            if needs.head_size > (self.largest_head_before_hopper or needs.head_size) and _capability(needs.target) < 9:
+            is_too_large = needs.head_size > (self.largest_head_before_hopper or needs.head_size)
+            if is_too_large and needs.target.compute_capability < 9:
                 return f"takes heads of at most {self.largest_head_before_hopper} before Hopper"
         if lacking := needs.features - self.features:
             return f"lacks {', '.join(sorted(lacking))}"
@@ -86,11 +79,11 @@ BACKENDS = {
         "tpu",
         ("float32", "bfloat16"),
         256,
-        (256, 512, 1024),
+        (512, 1024, 2048),
     ),
     "ring": Backend(_on_demand("ring", "ring"), FEATURES | {"sequence"}),
 }
-_BUILT_IN = frozenset(BACKENDS)
+BUILT_IN = frozenset(BACKENDS)
 
 
 def register_backend(
@@ -104,7 +97,7 @@ def register_backend(
     block_sizes: tuple[int, ...] = (),
 ) -> None:
     """Adds `function(q, k, v, segments, scoring, tuning)`. Calls that need more than its `features` are refused."""
-    if name in _BUILT_IN or name == "auto":
+    if name in BUILT_IN or name == "auto":
         raise ValueError(f"{name!r} is a built-in back end. Choose another name")
     if unknown := set(features) - (known := FEATURES | {"sequence"}):
         raise ValueError(f"unknown feature {unknown.pop()!r}. The features are {', '.join(sorted(known))}")
@@ -115,24 +108,28 @@ def usable(needs: Needs) -> list[str]:
     return [name for name, backend in BACKENDS.items() if backend.objection(needs) is None]
 
 
-def choose(name: str, needs: Needs) -> tuple[str, str]:
-    """The back end for `name`, which may be auto, and the reason. One that cannot serve raises ValueError."""
-    able = usable(needs)
-    if name != "auto" or not able:
-        if name in able:
-            return name, "it was asked for"
-        fault = (
-            BACKENDS[name].objection(needs) if name in BACKENDS else "finds none" if name == "auto" else "is unknown"
-        )
-        raise ValueError(f"attention back end {name!r} {fault}. Use one of: {', '.join(able)}")
-    dense_mask = "segments" in needs.features or {"bidirectional", "window"} <= needs.features
+def candidates(needs: Needs) -> list[tuple[str, str]]:
+    """The back ends that `auto` considers, each with its reason. The likeliest to be fastest comes first."""
+    packed_before_hopper = "segments" in needs.features and needs.target.compute_capability < 9
+    dense_mask = packed_before_hopper or {"bidirectional", "window"} <= needs.features
     # cuDNN's backward pass takes heads above 128 only on some GPUs.
     preferences = [
         ("ring", "sequence" in needs.features, "the sequence is spread over devices"),
         ("cudnn", not dense_mask and needs.head_size <= 128, "NVIDIA's own kernel, which takes this mask as it is"),
-        ("flash", True, "it skips masked blocks, and cuDNN does not suit this mask, head size or number type"),
+        ("flash", True, "it skips masked blocks, and cuDNN does not suit this mask, head size or dtype"),
         ("splash", needs.length >= 128, "the TPU's own kernel"),
         ("blockwise", True, "no accelerator kernel suits, and it skips masked blocks in linear memory"),
     ]
     native = usable(needs._replace(interpret=False))
-    return next((one, reason) for one, suits, reason in preferences if suits and one in native)
+    return [(name, reason) for name, suits, reason in preferences if suits and name in native]
+
+
+def choose(name: str, needs: Needs) -> tuple[str, str]:
+    """The back end for `name`, which may be auto, and the reason. One that cannot serve raises ValueError."""
+    able = usable(needs)
+    if name in able:
+        return name, "it was asked for"
+    if name == "auto" and able:
+        return candidates(needs)[0]
+    fault = BACKENDS[name].objection(needs) if name in BACKENDS else "finds none" if name == "auto" else "is unknown"
+    raise ValueError(f"attention back end {name!r} {fault}. Use one of: {', '.join(able)}")

@@ -1,14 +1,15 @@
 """FlashAttention-2 for GPUs, in Pallas, lowered through Triton.
 
 Three kernels: the forward pass, dq, and dk with dv. Each program holds one large block and streams small blocks of
-the other side past it, from the first that it can see to the last. No two programs write the same place, so there
-are no atomics and the result repeats bit for bit.
+the other side past it, from the first that it can see to the last. Only the blocks that a mask cuts through are
+masked. No two programs write the same place, so there are no atomics and the result repeats bit for bit.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,174 +20,264 @@ from jax.experimental.pallas import triton
 
 from easylaunch_kernels.padding import needed_segments, pad, round_up, segment_ids
 from easylaunch_kernels.scores import MASKED, SAVED, Scoring, Tuning
-from easylaunch_kernels.tiles import cut, visible
+from easylaunch_kernels.target import target
+from easylaunch_kernels.tiles import cut, visible, wholly_visible
 
 Ref = Any
+Carry = TypeVar("Carry")
 _LOG2_E = math.log2(math.e)  # The hardware's exponential has base 2.
 _SMALLEST = 16  # Of a matrix product's sides, in Triton.
 
 
-@dataclass(frozen=True)
-class _Plan:
-    scoring: Scoring
+class Tiling(NamedTuple):
+    """How one kernel cuts its work."""
+
     held: int
     """Tokens in the block that a program holds."""
+    streamed: int
+    warps: int
+    stages: int
+    """Streamed blocks in flight at once."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    scoring: Scoring
+    forward: Tiling
+    dq: Tiling
+    dkv: Tiling
     interpret: bool
 
-    def streamed(self, backward: bool) -> int:
-        """The backward kernels keep more in registers, so their blocks are smaller."""
-        return max(self.held // (4 if backward else 2), _SMALLEST)
+    def padded(self, length: int) -> int:
+        return round_up(length, max(self.forward.held, self.dq.held, self.dkv.held))
+
+
+def _padded_size(q: Array) -> int:
+    return max(pl.next_power_of_2(q.shape[3]), _SMALLEST)
+
+
+def plan_for(q: Array, scoring: Scoring, tuning: Tuning) -> Plan:
+    size = _padded_size(q)
+    # A held block of 32 KiB, with the streamed ones, fits the shared memory of every GPU since Ampere.
+    held = tuning.block_size or min(2**15 // (size * q.dtype.itemsize), 128)
+    held = max(min(pl.next_power_of_2(held), pl.next_power_of_2(q.shape[1])), _SMALLEST)
+    warps = 8 if held * size >= 2**14 else 4
+    # The backward kernels keep more in registers, so their blocks are smaller.
+    forward, backward = (Tiling(held, max(held // parts, _SMALLEST), warps, 2) for parts in (2, 4))
+    return Plan(scoring, forward, backward, backward, tuning.interpret)
 
 
 def flash_attention(q: Array, k: Array, v: Array, segments: Array | None, scoring: Scoring, tuning: Tuning) -> Array:
-    _, length, _, head_size = q.shape
-    size = max(pl.next_power_of_2(head_size), _SMALLEST)
-    # A held block of 32 KiB, with the streamed ones, fits the shared memory of every GPU since Ampere.
-    held = tuning.block_size or min(2**15 // (size * q.dtype.itemsize), 128)
-    held = max(min(pl.next_power_of_2(held), pl.next_power_of_2(length)), _SMALLEST)
-    padded = round_up(length, held)
-    segments = needed_segments(segments, q, padded, scoring.causal)
-    q, k, v = (pad(x, padded, size) for x in (q, k, v))
-    return _attend(q, k, v, segments, _Plan(scoring, held, tuning.interpret))[:, :length, :, :head_size]
+    return _attend(q, k, v, segments, plan_for(q, scoring, tuning))
+
+
+def schedule(segments: Array, scoring: Scoring, tiling: Tiling, holds_keys: bool) -> Array:
+    """[rows, programs, 5]: each program's held block, then four bounds among the streamed blocks.
+
+    It sees those from the first bound to the last, and needs no mask between the middle two. A GPU starts programs
+    in order, so the longest come first, and the short ones fill the gaps at the end.
+    """
+    held, streamed = cut(segments, tiling.held), cut(segments, tiling.streamed)
+    seen, whole = (
+        test(streamed, held, scoring).T if holds_keys else test(held, streamed, scoring).transpose(2, 0, 1)
+        for test in (visible, wholly_visible)
+    )
+    first, end = seen.argmax(-1), seen.shape[-1] - seen[..., ::-1].argmax(-1)
+    index, first_whole = jnp.arange(seen.shape[-1]), jnp.where(whole.any(-1), whole.argmax(-1), first)
+    end_whole = jnp.where(~whole & (index >= first_whole[..., None]), index, len(index)).min(-1)
+    order = jnp.argsort(first - end, stable=True)
+    bounds = (jnp.take_along_axis(bound, order, -1) for bound in (first, first_whole, end_whole, end))
+    return jnp.stack([order, *bounds], -1).astype(jnp.int32)
+
+
+def _stream(work: Ref, step: int, body: Callable[[Array, bool, Carry], Carry], carry: Carry) -> Carry:
+    """Folds `body(start, is_masked, carry)` over the streamed blocks of one row of `schedule`."""
+    first, first_whole, end_whole, end = (work[column] for column in range(1, 5))
+    whole = end_whole - first_whole
+
+    def masked(i: Array, carry: Carry) -> Carry:
+        return body(jnp.where(i < first_whole, i, i + whole) * step, True, carry)
+
+    carry = lax.fori_loop(first_whole, end_whole, lambda i, carry: body(i * step, False, carry), carry)
+    return lax.fori_loop(first, end - whole, masked, carry)
 
 
 def _dot(a: Array, b: Array) -> Array:
     return jnp.dot(a.astype(b.dtype), b, preferred_element_type=jnp.float32)
 
 
-def _scores(
-    plan: _Plan, rows: Array, columns: Array, at: tuple[Any, Any], ids: Ref, keys_first: bool
-) -> tuple[Array, Array]:
-    """The logits of a block, and those masked and in base 2. `at` is where its rows and its columns start."""
-    logits = plan.scoring.logits(_dot(rows, columns.T))
-    distance = (at[0] + jnp.arange(len(rows)))[:, None] - (at[1] + jnp.arange(len(columns)))[None, :]
+def _exponents(scoring: Scoring, products: Array) -> tuple[Array, Array | None]:
+    """The logits in base 2, and the slope of the soft cap if there is one."""
+    if scoring.soft_cap is None:
+        return products * (scoring.scale * _LOG2_E), None
+    squashed = jnp.tanh(products * (scoring.scale / scoring.soft_cap))
+    return squashed * (scoring.soft_cap * _LOG2_E), 1 - squashed * squashed
+
+
+def _masked(scoring: Scoring, block: Array, at: tuple[Array, Array], ids: Ref, keys_first: bool = False) -> Array:
+    """`at` is where the block's rows and its columns start."""
+    rows, columns = block.shape
+    distance = (at[0] + jnp.arange(rows))[:, None] - (at[1] + jnp.arange(columns))[None, :]
     distance = -distance if keys_first else distance
-    mask = plan.scoring.reaches(distance, distance)
+    mask = scoring.reaches(distance, distance)
     if ids is not None:
-        mask &= ids[pl.ds(at[0], len(rows))][:, None] == ids[pl.ds(at[1], len(columns))][None, :]
-    return logits, jnp.where(mask, logits * _LOG2_E, MASKED)
+        mask &= ids[pl.ds(at[0], rows)][:, None] == ids[pl.ds(at[1], columns)][None, :]
+    return jnp.where(mask, block, MASKED)
 
 
-def _forward_kernel(
-    span: Ref, ids: Ref, q_ref: Ref, k_ref: Ref, v_ref: Ref, out_ref: Ref, log_ref: Ref, *, plan: _Plan
-) -> None:
-    q, start, step = q_ref[...], pl.program_id(0) * plan.held, plan.streamed(backward=False)
+def _forward_kernel(work: Ref, ids: Ref, *refs: Ref, scoring: Scoring, tiling: Tiling) -> None:
+    q_ref, k_ref, v_ref, out_ref, log_ref = refs
+    start = work[0] * tiling.held
+    queries = pl.ds(start, tiling.held)
+    q = q_ref[queries, :]
 
-    def key_block(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        (peak, total, out), keys = carry, pl.ds(j * step, step)
-        _, logits = _scores(plan, q, k_ref[keys, :], (start, j * step), ids, keys_first=False)
+    def key_block(at: Array, is_masked: bool, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (peak, total, out), keys = carry, pl.ds(at, tiling.streamed)
+        logits, _ = _exponents(scoring, _dot(q, k_ref[keys, :].T))
+        logits = _masked(scoring, logits, (start, at), ids) if is_masked else logits
         new_peak = jnp.maximum(peak, logits.max(1))
         weights, rescale = jnp.exp2(logits - new_peak[:, None]), jnp.exp2(peak - new_peak)
         return new_peak, total * rescale + weights.sum(1), out * rescale[:, None] + _dot(weights, v_ref[keys, :])
 
-    zeros = jnp.zeros(plan.held, jnp.float32)
-    peak, total, out = lax.fori_loop(
-        span[0], span[1], key_block, (zeros + MASKED, zeros, jnp.zeros(q.shape, jnp.float32))
-    )
-    out_ref[...] = (out / total[:, None]).astype(out_ref.dtype)
-    log_ref[...] = peak + jnp.log2(total)
+    zeros = jnp.zeros(tiling.held, jnp.float32)
+    nothing = zeros + MASKED, zeros, jnp.zeros(q.shape, jnp.float32)
+    peak, total, out = _stream(work, tiling.streamed, key_block, nothing)
+    out_ref[queries, :] = (out / total[:, None]).astype(out_ref.dtype)
+    log_ref[queries] = peak + jnp.log2(total)
 
 
-def _dq_kernel(span: Ref, ids: Ref, *refs: Ref, plan: _Plan) -> None:
-    q_ref, k_ref, v_ref, d_out_ref, log_ref, expected_ref, dq_ref = refs
-    q, d_out, log_total, expected = q_ref[...], d_out_ref[...], log_ref[...][:, None], expected_ref[...][:, None]
-    start, step = pl.program_id(0) * plan.held, plan.streamed(backward=True)
+def _dq_kernel(work: Ref, ids: Ref, *refs: Ref, scoring: Scoring, tiling: Tiling) -> None:
+    """It also leaves each query's `expected` gradient of a weight, for the next kernel."""
+    q_ref, k_ref, v_ref, d_out_ref, log_ref, out_ref, dq_ref, expected_ref = refs
+    start = work[0] * tiling.held
+    queries = pl.ds(start, tiling.held)
+    q, d_out, log_total = q_ref[queries, :], d_out_ref[queries, :], log_ref[queries]
+    expected = jnp.sum(d_out.astype(jnp.float32) * out_ref[queries, :].astype(jnp.float32), 1)
+    expected_ref[queries] = expected
 
-    def key_block(j: Array, dq: Array) -> Array:
-        k, v = k_ref[pl.ds(j * step, step), :], v_ref[pl.ds(j * step, step), :]
-        logits, masked = _scores(plan, q, k, (start, j * step), ids, keys_first=False)
-        return dq + _dot(jnp.exp2(masked - log_total) * (_dot(d_out, v.T) - expected) * plan.scoring.slope(logits), k)
+    def key_block(at: Array, is_masked: bool, dq: Array) -> Array:
+        k, v = k_ref[pl.ds(at, tiling.streamed), :], v_ref[pl.ds(at, tiling.streamed), :]
+        logits, slope = _exponents(scoring, _dot(q, k.T))
+        logits = _masked(scoring, logits, (start, at), ids) if is_masked else logits
+        d_logits = jnp.exp2(logits - log_total[:, None]) * (_dot(d_out, v.T) - expected[:, None])
+        return dq + _dot(d_logits if slope is None else d_logits * slope, k)
 
-    dq_ref[...] = lax.fori_loop(span[0], span[1], key_block, jnp.zeros(q.shape, jnp.float32)).astype(dq_ref.dtype)
+    dq = _stream(work, tiling.streamed, key_block, jnp.zeros(q.shape, jnp.float32))
+    dq_ref[queries, :] = (dq * scoring.scale).astype(dq_ref.dtype)
 
 
-def _dkv_kernel(span: Ref, ids: Ref, *refs: Ref, plan: _Plan) -> None:
+def _dkv_kernel(work: Ref, ids: Ref, *refs: Ref, scoring: Scoring, tiling: Tiling) -> None:
     """One key-value head, over all the query heads that share it. Blocks of scores are [keys, queries]."""
     q_ref, k_ref, v_ref, d_out_ref, log_ref, expected_ref, dk_ref, dv_ref = refs
-    k, v, start, step = k_ref[...], v_ref[...], pl.program_id(0) * plan.held, plan.streamed(backward=True)
+    start = work[0] * tiling.held
+    keys = pl.ds(start, tiling.held)
+    k, v = k_ref[keys, :], v_ref[keys, :]
 
-    def query_block(head: Array, i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        queries = pl.ds(i * step, step)
+    def query_block(head: Array, at: Array, is_masked: bool, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (dk, dv), queries = carry, pl.ds(at, tiling.streamed)
         q, d_out = q_ref[queries, head, :], d_out_ref[queries, head, :]
-        logits, masked = _scores(plan, k, q, (start, i * step), ids, keys_first=True)
-        weights = jnp.exp2(masked - log_ref[head, queries][None, :])
+        logits, slope = _exponents(scoring, _dot(k, q.T))
+        logits = _masked(scoring, logits, (start, at), ids, keys_first=True) if is_masked else logits
+        weights = jnp.exp2(logits - log_ref[head, queries][None, :])
+        dv += _dot(weights, d_out)
         d_logits = weights * (_dot(v, d_out.T) - expected_ref[head, queries][None, :])
-        return carry[0] + _dot(d_logits * plan.scoring.slope(logits), q), carry[1] + _dot(weights, d_out)
+        return dk + _dot(d_logits if slope is None else d_logits * slope, q), dv
 
     def query_head(head: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        return lax.fori_loop(span[0], span[1], partial(query_block, head), carry)
+        return _stream(work, tiling.streamed, partial(query_block, head), carry)
 
     zeros = jnp.zeros(k.shape, jnp.float32)
     dk, dv = lax.fori_loop(0, q_ref.shape[1], query_head, (zeros, zeros))
-    dk_ref[...], dv_ref[...] = dk.astype(dk_ref.dtype), dv.astype(dv_ref.dtype)
-
-
-def spans(segments: Array, scoring: Scoring, held: int, streamed: int, holds_keys: bool) -> Array:
-    """[rows, held blocks, 2]: the first streamed block that each can see, and the one after the last."""
-    large, small = cut(segments, held), cut(segments, streamed)
-    seen = visible(small, large, scoring).T if holds_keys else visible(large, small, scoring).transpose(2, 0, 1)
-    return jnp.stack([seen.argmax(-1), seen.shape[-1] - seen[..., ::-1].argmax(-1)], -1).astype(jnp.int32)
+    dk_ref[keys, :], dv_ref[keys, :] = (dk * scoring.scale).astype(dk_ref.dtype), dv.astype(dv_ref.dtype)
 
 
 def _launch(
-    kernel: Any, plan: _Plan, segments: Array | None, inputs: list[tuple[Array, Any]], outputs: list[tuple[Any, Any]]
+    kernel: Any,
+    tiling: Tiling,
+    plan: Plan,
+    segments: Array | None,
+    inputs: list[tuple[Array, Any]],
+    outputs: list[tuple[Any, Any]],
 ) -> Any:
-    """The grid is (held block, row, head). Each input and output comes with its BlockSpec."""
-    like, holds_keys = outputs[0][0], kernel is _dkv_kernel
-    rows, length, heads, size = like.shape
-    step = plan.streamed(backward=kernel is not _forward_kernel)
-    span = spans(segment_ids(segments, like, length), plan.scoring, plan.held, step, holds_keys)
-    ids = None if segments is None else pl.BlockSpec((None, length), lambda i, b, h: (b, 0))
+    """Each input and output comes with its BlockSpec.
+
+    The grid is (head, program, row), with the first axis the fastest. So a row's keys stay in the L2 cache.
+    """
+    like = outputs[0][0]
+    rows, length, heads, _ = like.shape
+    work = schedule(segment_ids(segments, like, length), plan.scoring, tiling, holds_keys=kernel is _dkv_kernel)
+    ids = None if segments is None else pl.BlockSpec((None, length), lambda h, i, b: (b, 0))
     return pl.pallas_call(
-        partial(kernel, plan=plan),
+        partial(kernel, scoring=plan.scoring, tiling=tiling),
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x, _ in outputs],
-        grid=(length // plan.held, rows, heads),
-        in_specs=[pl.BlockSpec((None, None, 2), lambda i, b, h: (b, i, 0)), ids, *(spec for _, spec in inputs)],
+        grid=(heads, length // tiling.held, rows),
+        in_specs=[pl.BlockSpec((None, None, 5), lambda h, i, b: (b, i, 0)), ids, *(spec for _, spec in inputs)],
         out_specs=[spec for _, spec in outputs],
-        compiler_params=triton.CompilerParams(num_warps=8 if plan.held * size >= 2**14 else 4, num_stages=2),
+        compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
         interpret=plan.interpret,
         name=f"flash{kernel.__name__.removesuffix('_kernel')}",
-    )(span, segments, *(x for x, _ in inputs))
+    )(work, segments, *(x for x, _ in inputs))
 
 
-def _query_specs(q: Array, k: Array, held: int) -> tuple[Any, Any, Any]:
-    """For a program that holds queries: its block, all of its head's keys, and one number for each query."""
+def _head_specs(q: Array, k: Array) -> tuple[Any, Any, Any]:
+    """The program's own head, the key-value head that a query head uses, and one number for each query."""
     _, length, heads, size = q.shape
     group = heads // k.shape[2]
     return (
-        pl.BlockSpec((None, held, None, size), lambda i, b, h: (b, i, h, 0)),
-        pl.BlockSpec((None, length, None, size), lambda i, b, h: (b, 0, h // group, 0)),
-        pl.BlockSpec((None, None, held), lambda i, b, h: (b, h, i)),
+        pl.BlockSpec((None, length, None, size), lambda h, i, b: (b, 0, h, 0)),
+        pl.BlockSpec((None, length, None, size), lambda h, i, b: (b, 0, h // group, 0)),
+        pl.BlockSpec((None, None, length), lambda h, i, b: (b, h, 0)),
     )
+
+
+def _pad_all(plan: Plan, segments: Array | None, q: Array, *others: Array) -> tuple[Array | None, list[Array]]:
+    length = plan.padded(q.shape[1])
+    arrays = [pad(x, length, _padded_size(q)) for x in (q, *others)]
+    return needed_segments(segments, q, length, plan.scoring.causal), arrays
+
+
+def forward(q: Array, k: Array, v: Array, segments: Array | None, plan: Plan) -> tuple[Array, Array]:
+    """The output, and the base-2 log of each softmax's denominator: [rows, heads, length]."""
+    rows, length, heads, size = q.shape
+    segments, (q, k, v) = _pad_all(plan, segments, q, k, v)
+    own, shared, numbers = _head_specs(q, k)
+    outputs = [(q, own), (jax.ShapeDtypeStruct((rows, heads, q.shape[1]), jnp.float32), numbers)]
+    out, log_total = _launch(
+        _forward_kernel, plan.forward, plan, segments, [(q, own), (k, shared), (v, shared)], outputs
+    )
+    return out[:, :length, :, :size], log_total[..., :length]
+
+
+def backward(
+    q: Array, k: Array, v: Array, segments: Array | None, out: Array, log_total: Array, d_out: Array, plan: Plan
+) -> tuple[Array, ...]:
+    """dq, dk and dv."""
+    _, length, heads, size = q.shape
+    segments, (q, k, v, out, d_out) = _pad_all(plan, segments, q, k, v, out, d_out)
+    log_total = jnp.pad(log_total, ((0, 0), (0, 0), (0, q.shape[1] - length)))
+    own, shared, numbers = _head_specs(q, k)
+    inputs = [(q, own), (k, shared), (v, shared), (d_out, own), (log_total, numbers), (out, own)]
+    dq, expected = _launch(_dq_kernel, plan.dq, plan, segments, inputs, [(q, own), (log_total, numbers)])
+    group = pl.BlockSpec((None, q.shape[1], heads // k.shape[2], q.shape[3]), lambda h, i, b: (b, 0, h, 0))
+    group_numbers = pl.BlockSpec((None, heads // k.shape[2], q.shape[1]), lambda h, i, b: (b, h, 0))
+    inputs = [(q, group), (k, own), (v, own), (d_out, group), (log_total, group_numbers), (expected, group_numbers)]
+    dk, dv = _launch(_dkv_kernel, plan.dkv, plan, segments, inputs, [(k, own), (v, own)])
+    return tuple(gradient[:, :length, :, :size] for gradient in (dq, dk, dv))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend(q: Array, k: Array, v: Array, segments: Array | None, plan: _Plan) -> Array:
-    return _forward(q, k, v, segments, plan)[0]
+def _attend(q: Array, k: Array, v: Array, segments: Array | None, plan: Plan) -> Array:
+    return forward(q, k, v, segments, plan)[0]
 
 
-def _forward(q: Array, k: Array, v: Array, segments: Array | None, plan: _Plan) -> tuple[Array, tuple]:
-    block, whole, numbers = _query_specs(q, k, plan.held)
-    log_total = jax.ShapeDtypeStruct((len(q), q.shape[2], q.shape[1]), jnp.float32)
-    results = _launch(
-        _forward_kernel, plan, segments, [(q, block), (k, whole), (v, whole)], [(q, block), (log_total, numbers)]
-    )
-    out, log_total = (checkpoint_name(x, SAVED) for x in results)
+def _attend_forward(q: Array, k: Array, v: Array, segments: Array | None, plan: Plan) -> tuple[Array, tuple]:
+    out, log_total = (checkpoint_name(x, SAVED) for x in forward(q, k, v, segments, plan))
     return out, (q, k, v, segments, out, log_total)
 
 
-def _backward(plan: _Plan, saved: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
+def _attend_backward(plan: Plan, saved: tuple, d_out: Array) -> tuple[Array | None, ...]:
     q, k, v, segments, out, log_total = saved
-    _, length, heads, size = q.shape
-    expected = jnp.sum(d_out.astype(jnp.float32) * out, -1).swapaxes(1, 2)
-    arrays, (block, whole, numbers) = (q, k, v, d_out, log_total, expected), _query_specs(q, k, plan.held)
-    specs = block, whole, whole, block, numbers, numbers
-    (dq,) = _launch(_dq_kernel, plan, segments, list(zip(arrays, specs, strict=True)), [(q, block)])
-    group = pl.BlockSpec((None, length, heads // k.shape[2], size), lambda i, b, h: (b, 0, h, 0))
-    group_numbers = pl.BlockSpec((None, heads // k.shape[2], length), lambda i, b, h: (b, h, 0))
-    specs = group, block, block, group, group_numbers, group_numbers
-    dk, dv = _launch(_dkv_kernel, plan, segments, list(zip(arrays, specs, strict=True)), [(k, block), (v, block)])
-    return dq, dk, dv, None
+    return *backward(q, k, v, segments, out, log_total, d_out, plan), None
 
 
-_attend.defvjp(_forward, _backward)
+_attend.defvjp(_attend_forward, _attend_backward)

@@ -8,6 +8,7 @@ from jax import Array
 
 from easylaunch_kernels.padding import needed_segments, pad, round_up, segment_ids
 from easylaunch_kernels.scores import Scoring, Tuning
+from easylaunch_kernels.target import target
 
 
 def _call(
@@ -46,4 +47,10 @@ def cudnn_attention(q: Array, k: Array, v: Array, segments: Array | None, scorin
     padded = round_up(length, 2)
     segments = needed_segments(segments, q, padded, scoring.causal)
     q, k, v = (pad(x, padded, round_up(size, 8)) for x in (q, k, v))
+    is_one_sided = scoring.causal or scoring.window is None
+    # The offsets count array elements, in 32 bits.
+    if segments is not None and is_one_sided and target().compute_capability >= 9 and q.size < 2**31:
+        from easylaunch_kernels.cudnn_packed import packed_attention  # Pallas takes a while to import.
+
+        return packed_attention(q, k, v, segments, scoring, tuning)[:, :length, :, :size]
     return _call(q, k, v, segments, scoring, "xla" if tuning.interpret else "cudnn")[:, :length, :, :size]

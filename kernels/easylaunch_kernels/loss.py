@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from easylaunch_kernels.target import target
 
@@ -49,8 +50,7 @@ def token_log_probs(
     """
 
     def log_probs(hidden: Array, targets: Array) -> Array:
-        logits = _logits(hidden, head.astype(hidden.dtype), soft_cap)
-        return _picked(logits, targets) - jax.nn.logsumexp(logits, -1)
+        return _log_probs(_logits(hidden, head.astype(hidden.dtype), soft_cap), targets)
 
     def if_wanted(hidden: Array, targets: Array, mask: Array) -> Array:
         return mask * lax.cond(mask.any(), log_probs, lambda *_: jnp.zeros(mask.shape), hidden, targets)
@@ -58,7 +58,8 @@ def token_log_probs(
     order = None if mask is None else _first(mask)
     chunks = _chunks(chunk_size, order, hidden, targets, *([] if mask is None else [mask != 0]))
     chunk = log_probs if mask is None else if_wanted
-    found = lax.map(jax.checkpoint(lambda xs: chunk(*xs)), chunks).reshape(-1)[: targets.size]
+    policy = jax.checkpoint_policies.save_only_these_names("log_z")
+    found = lax.map(jax.checkpoint(lambda xs: chunk(*xs), policy=policy), chunks).reshape(-1)[: targets.size]
     return (found if order is None else _permuted(found, jnp.argsort(order))).reshape(targets.shape)
 
 
@@ -122,18 +123,53 @@ def _is_target(logits: Array, targets: Array) -> Array:
 
 
 def _picked(logits: Array, targets: Array) -> Array:
-    """An accelerator fuses the comparison into its other passes over the logits. A CPU would write it all out."""
+    return jnp.take_along_axis(logits, targets[:, None], -1)[:, 0]
+
+
+def _peak_and_denominator(logits: Array) -> tuple[Array, Array]:
+    """Each token's highest logit, and the sum of exp(logits - that).
+
+    An accelerator is bound by memory here, so it finds both in one pass, as an online softmax. A CPU is bound by
+    the exponentials, and vectorizes only plain sums.
+    """
     if target().platform == "cpu":
-        return jnp.take_along_axis(logits, targets[:, None], -1)[:, 0]
-    return jnp.where(_is_target(logits, targets), logits, 0).sum(-1)
+        peak = logits.max(-1)
+        return peak, jnp.exp(logits - peak[:, None]).sum(-1)
+
+    def merge(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        (left_peak, left_sum), (right_peak, right_sum) = left, right
+        shrink = jnp.exp(-jnp.abs(left_peak - right_peak))
+        total = jnp.where(left_peak > right_peak, left_sum + shrink * right_sum, right_sum + shrink * left_sum)
+        return jnp.maximum(left_peak, right_peak), total
+
+    nothing = jnp.finfo(jnp.float32).min, jnp.float32(0)
+    return lax.reduce((logits, jnp.ones_like(logits)), nothing, merge, (1,))
+
+
+@jax.custom_vjp
+def _log_probs(logits: Array, targets: Array) -> Array:
+    return _log_probs_forward(logits, targets)[0]
+
+
+def _log_probs_forward(logits: Array, targets: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+    peak, denominator = _peak_and_denominator(logits)
+    log_z = checkpoint_name(peak + jnp.log(denominator), "log_z")
+    return _picked(logits, targets) - log_z, (logits, targets, log_z)
+
+
+def _log_probs_backward(saved: tuple[Array, Array, Array], d_out: Array) -> tuple[Array, None]:
+    logits, targets, log_z = saved
+    return d_out[:, None] * (_is_target(logits, targets) - jnp.exp(logits - log_z[:, None])), None
+
+
+_log_probs.defvjp(_log_probs_forward, _log_probs_backward)
 
 
 def _chunk(head: Array, hidden: Array, targets: Array, weights: Array, options: _Options) -> tuple[CrossEntropy, Array]:
     """One chunk's sums, and the gradient of their total by its products."""
     logits, z_loss = _logits(hidden, head, options.soft_cap), options.z_loss
-    peak, picked = logits.max(-1), _picked(logits, targets)
+    (peak, denominator), picked = _peak_and_denominator(logits), _picked(logits, targets)
     exps = jnp.exp(logits - peak[:, None])
-    denominator = exps.sum(-1)
     log_z = peak + jnp.log(denominator)
     nll, z = jnp.sum(weights * (log_z - picked)), z_loss * jnp.sum(weights * jnp.square(log_z))
     scale = weights * (1 + 2 * z_loss * log_z) / denominator

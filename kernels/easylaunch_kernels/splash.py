@@ -9,11 +9,30 @@ from easylaunch_kernels.padding import needed_segments, pad, round_up
 from easylaunch_kernels.scores import SAVED, Scoring, Tuning
 
 _LANES = 128
+_MOST_DQ_COPIES = 4
+
+
+def block_sizes(length: int, block: int) -> splash.BlockSizes:
+    """The fused backward pass forms the scores once, not twice. But it keeps a dq for each block of keys."""
+    # Scores are formed for only part of a block of keys at a time, so that large blocks fit the on-chip memory.
+    part = max(size for size in range(_LANES, 512 + 1, _LANES) if block % size == 0)
+    is_fused = length // block <= _MOST_DQ_COPIES
+    return splash.BlockSizes(
+        block_q=block,
+        block_kv=block,
+        block_kv_compute=part,
+        block_q_dkv=block,
+        block_kv_dkv=block,
+        block_kv_dkv_compute=part,
+        block_q_dq=None if is_fused else block,
+        block_kv_dq=None if is_fused else part,
+        use_fused_bwd_kernel=is_fused,
+    )
 
 
 def splash_attention(q: Array, k: Array, v: Array, segments: Array | None, scoring: Scoring, tuning: Tuning) -> Array:
     _, length, heads, size = q.shape
-    count = -(-length // (tuning.block_size or 512))
+    count = -(-length // (tuning.block_size or (1024 if size * q.dtype.itemsize <= 256 else 512)))
     block = round_up(-(-length // count), _LANES)
     padded = round_up(length, block)
     reach = None if scoring.window is None else scoring.window - 1
@@ -22,11 +41,9 @@ def splash_attention(q: Array, k: Array, v: Array, segments: Array | None, scori
         mask = splash.LocalMask((padded, padded), (reach, 0 if scoring.causal else reach), 0)
     else:
         mask = (splash.CausalMask if scoring.causal else splash.FullMask)((padded, padded))
-    # Its fused backward pass is left off: that keeps a dq for each key block, which is quadratic in the length.
-    sizes = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * heads),
-        block_sizes=splash.BlockSizes(**dict.fromkeys(sizes, block)),  # type: ignore[arg-type]
+        block_sizes=block_sizes(padded, block),
         attn_logits_soft_cap=scoring.soft_cap,
         residual_checkpoint_name=SAVED,
         interpret=tuning.interpret,

@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 import jax
 
+_OLD_OR_OTHER_GPUS = re.compile(r"\b(AMD|Radeon|K80|[MP]4|[MP]40|M60|[PV]100S?|T4G?|GTX|TITAN|RTX 20\d0|Quadro)\b")
+_ADA = re.compile(r"\b(L4|L40S?|Ada|RTX 40\d0)\b")
+_FROM_HOPPER = re.compile(r"\bG?[HB][123]00")
+
 
 class Target(NamedTuple):
     platform: str
@@ -12,6 +16,15 @@ class Target(NamedTuple):
     kind: str
     capability: float | None = None
     """An NVIDIA GPU's compute capability, if one of this kind is here."""
+
+    @property
+    def compute_capability(self) -> float:
+        """Of hardware that is not here, a guess from its name. 0 for what is no NVIDIA GPU."""
+        if self.capability:
+            return self.capability
+        if self.platform != "gpu" or _OLD_OR_OTHER_GPUS.search(self.kind):
+            return 0
+        return 9 if _FROM_HOPPER.search(self.kind) else 8.9 if _ADA.search(self.kind) else 8
 
 
 def target() -> Target:

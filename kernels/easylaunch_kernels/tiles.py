@@ -28,3 +28,12 @@ def visible(queries: Blocks, keys: Blocks, scoring: Scoring) -> Array:
     near = scoring.reaches(offset - keys.segments.shape[-1] + 1, offset + queries.segments.shape[-1] - 1)
     q_ids, k_ids = queries.segments[:, None], keys.segments[None, :]
     return near & (q_ids.min(-1) <= k_ids.max(-1)) & (q_ids.max(-1) >= k_ids.min(-1))
+
+
+def wholly_visible(queries: Blocks, keys: Blocks, scoring: Scoring) -> Array:
+    """[query blocks, key blocks, rows]: whether every query of the one sees every key of the other."""
+    offset = (queries.starts[:, None] - keys.starts[None, :])[..., None]
+    nearest, farthest = offset - keys.segments.shape[-1] + 1, offset + queries.segments.shape[-1] - 1
+    near = scoring.reaches(nearest, nearest) & scoring.reaches(farthest, farthest)
+    q_ids, k_ids = queries.segments[:, None], keys.segments[None, :]
+    return near & (q_ids.min(-1) == k_ids.max(-1)) & (q_ids.max(-1) == k_ids.min(-1))

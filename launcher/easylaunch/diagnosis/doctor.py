@@ -6,10 +6,11 @@ import jax
 
 from easylaunch.context import Context
 from easylaunch.data.settings import Examples
-from easylaunch.diagnosis.kernels import Case, check_backend, check_backends, time_backends
+from easylaunch.diagnosis.kernels import check_backends, time_backends
 from easylaunch.errors import ConfigError, UsageError
 from easylaunch.models import tuning
 from easylaunch.models.attention import needs_of
+from easylaunch.models.attention_choice import case_of
 from easylaunch.models.settings import Transformer
 from easylaunch.parallel.machine import idle_accelerator
 from easylaunch.parallel.pieces import batch_devices
@@ -54,20 +55,17 @@ def tune(context: Context) -> None:
     _build(context)
     with jax.set_mesh(context.mesh):
         needs = needs_of(context, model, context.choices["dtype"])
-    devices, group = batch_devices(context.mesh), model.num_attention_heads // (model.num_key_value_heads or 1)
-    kv_heads = max((model.num_key_value_heads or 1) // context.mesh.shape["tensor"], 1)
-    rows = train.batch_size // devices // train.micro_batches(devices)
-    case = Case(needs, rows, kv_heads * group, kv_heads, model.sliding_window)
+    devices = batch_devices(context.mesh)
+    case = case_of(context, model, needs)
+    case = case._replace(rows=min(case.rows, train.batch_size // devices // train.micro_batches(devices)))
     about = ", ".join([f"{case.heads} heads of {needs.head_size}", needs.dtype, *sorted(needs.features)])
-    print(f"\nforward and backward, {rows} × {needs.length} tokens, {about}", flush=True)
+    print(f"\nforward and backward, {case.rows} × {case.needs.length} tokens, {about}", flush=True)
     timings = time_backends(case, context.log.warning)
-    while timings and (verdict := check_backend(*timings[0][1:])).state == "FAILED":
-        context.log.warning(f"{verdict.backend} with blocks of {timings.pop(0).block_size} is wrong: {verdict.detail}")
     for timing in timings:
         blocks = f"blocks of {timing.block_size}" if timing.block_size else ""
         print(f"  {timing.backend:<11}{blocks:<16}{timing.seconds * 1e3:9.2f} ms")
     try:
-        tuning.remember(needs, timings)
+        tuning.remember(case, timings)
     except OSError as error:
         raise UsageError(f"The timings cannot be kept: {error.strerror}. Set EASYLAUNCH_CACHE.") from None
     print("New runs of this shape on this kind of device will use the first.")

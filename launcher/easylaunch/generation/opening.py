@@ -17,7 +17,7 @@ from easylaunch.errors import ConfigError, UsageError
 from easylaunch.generation.settings import ignored_keys
 from easylaunch.implied import entries, last_given
 from easylaunch.loading import resolve, resolve_run
-from easylaunch.models.settings import KINDS, Network, VisionLanguage
+from easylaunch.models.settings import KINDS, Network, Transformer, VisionLanguage
 from easylaunch.models.settings.recurrent import Recurrent
 from easylaunch.parallel.settings import AXES
 from easylaunch.reporting.log import Log
@@ -146,6 +146,7 @@ def _opened(source: Source, log: Log) -> Iterator[tuple[Context, "Compiler"]]:
         for notice in [*source.resolved.notices, *filter(None, [saved.caveat if saved else None])]:
             log.warning(notice)
         _keep_in_compute_type(context, source)
+        _drop_training_kernels(context)
         if (size := context.tokenizer.size) > context.vocab_size:
             raise ConfigError(f"The tokenizer has {size} ids, and the model only {context.vocab_size}. Give its own.")
         building.create_layout(context)
@@ -194,6 +195,17 @@ def _keep_in_compute_type(context: Context, source: Source) -> None:
         dtype = model.dtype_on(context.mesh.devices.flat[0].platform)
         param_dtype = model.param_dtype if dtype == "float32" else dtype
         context.config = with_value(context.config, ("model", "param_dtype"), param_dtype)
+
+
+def _drop_training_kernels(context: Context) -> None:
+    """FP8's scales would tie the requests in a batch together. A decoder attends to its cache, with no back end."""
+    from easylaunch.config.tree import with_value
+
+    model = context.config.model
+    if isinstance(model, Network):
+        context.config = with_value(context.config, ("model", "matmul"), "default")
+    if type(model) is Transformer and model.attention == "auto":
+        context.config = with_value(context.config, ("model", "attention"), "blockwise")
 
 
 def _weights(context: Context, saved: Saved | None, by_layer: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Chooses a model's attention back end, and runs it shard by shard."""
+"""Gives a model its attention function, which runs shard by shard."""
 
 import math
 from functools import partial
@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from easylaunch.errors import ConfigError
-from easylaunch.models import tuning
+from easylaunch.models.attention_choice import choose_kernel
 from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, per_shard, usable
 from easylaunch_kernels import attention, backends
 from easylaunch_kernels.padding import needed_segments, pad, round_up
@@ -44,30 +43,12 @@ def attend_for(
     needs = needs_of(context, shape, shape.dtype)
     if length:
         needs = needs._replace(length=length, features=frozenset(["bidirectional", *["segments"] * segments]))
-    backend, block, context.reasons[key] = _chosen(context, shape, needs, key)
-    context.choices.update({key: backend} | ({f"{key}_block": block} if block else {}))
+    if key not in context.reasons:  # The model is built several times, and chooses once.
+        (backend, block), context.reasons[key] = choose_kernel(context, shape, needs, key)
+        context.choices.update({key: backend} | ({f"{key}_block": block} if block else {}))
+    backend, block = context.choices[key], context.choices.get(f"{key}_block")
     options = {"block_size": block, "soft_cap": shape.attn_logit_softcapping, "causal": not length}
     return partial(sharded_attention, backend=backend, **options)
-
-
-def _chosen(context: "Context", shape: Any, needs: backends.Needs, key: str) -> tuple[str, int | None, str]:
-    """The back end, its block size if one has been tuned, and the reason."""
-    name = shape.attention
-    heads_cover = shape.num_key_value_heads % (context.mesh.shape[FEATURES] * context.mesh.shape[TOKENS]) == 0
-    # An accelerator's own kernel beats the ring's, and serves if the heads can be shared out instead of the tokens.
-    if name == "auto" and usable(TOKENS) and (needs.target.platform == "cpu" or not heads_cover):
-        needs = needs._replace(features=needs.features | {"sequence"})
-    earlier, able = context.earlier_choices, backends.usable(needs)
-    if earlier.get(key) in able and name in ("auto", earlier[key]):
-        return earlier[key], earlier.get(f"{key}_block"), "the run began with it"
-    timed = [one for one in tuning.remembered(needs) if one.backend in able and name in ("auto", one.backend)]
-    if timed:
-        return timed[0].backend, timed[0].block_size, "it was the fastest in `doctor --tune`"
-    try:
-        name, reason = backends.choose(name, needs)
-    except ValueError as error:
-        raise ConfigError(f"model.attention: {str(error).removeprefix('attention ')}.") from None
-    return name, None, reason
 
 
 def sharded_attention(q: Array, k: Array, v: Array, segments: Array | None, backend: str, **options: Any) -> Array:

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from easylaunch.models.quantization import Codes, Format, Scales, codes_of, dequantized, scales_of
 from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, constrain, gathered, per_shard, token_spec, usable
+from easylaunch_kernels.fp8 import fp8_project
 from easylaunch_kernels.linear import project
 from easylaunch_kernels.target import target
 
@@ -35,11 +36,13 @@ def _normal(shape: tuple[int, ...], std: float, dtype: Any, rngs: nnx.Rngs) -> n
     return nnx.Param((std * jax.random.normal(rngs.params(), shape)).astype(dtype))
 
 
-def _times(x: Array, weight: Array, is_computed: bool = False) -> Array:
+def _times(x: Array, weight: Array, is_computed: bool = False, in_fp8: bool = False) -> Array:
     # As one matrix of tokens: with two axes to sum over, the weight's gradient would cost a transposed copy.
     # Two axes that are both sharded cannot be joined.
     tokens = x if usable(TOKENS) else x.reshape(-1, x.shape[-1])
-    return project(tokens, weight.astype(x.dtype), is_computed).reshape(*x.shape[:-1], -1)
+    weight = weight.astype(x.dtype)
+    out = fp8_project(tokens, weight) if in_fp8 else project(tokens, weight, is_computed)
+    return out.reshape(*x.shape[:-1], -1)
 
 
 class Adaptation(NamedTuple):
@@ -77,6 +80,10 @@ class Linear(Adaptable):
     """The one linear layer: every projection is this class, so replacing it reaches them all."""
 
     format: Format | None = None
+    takes_float32: bool = False
+    """Whether its input is float32 in a model of any dtype, because it needs the precision."""
+    in_fp8: bool = False
+    """Whether the product with its own weight takes FP8 operands. An adapter's thin products never do."""
 
     def __init__(
         self, inputs: int, outputs: int, *, std: float, dtype: Any, rngs: nnx.Rngs, bias: bool = False
@@ -95,14 +102,31 @@ class Linear(Adaptable):
         if format := self.format:  # The backward pass unpacks the weight again, so that it is never kept.
             gathers = target().platform != "tpu"
             product = jax.checkpoint(
-                lambda x, *packed: _times(x, dequantized(packed[0], packed[1], format, gathers), is_computed=True)
+                lambda x, *packed: _times(x, dequantized(packed[0], packed[1], format, gathers), True, self.in_fp8)
             )
             out = product(x, self.weight_codes[...], self.weight_scales[...])
         else:
-            out = _times(x, self.weight[...])
+            out = _times(x, self.weight[...], in_fp8=self.in_fp8)
         if self.adaptation:
             out += _times(self.low_rank(x, keys), self.lora_B[...])
         return out if self.bias is None else out + self.bias[...].astype(out.dtype)
+
+
+def use_fp8(model: nnx.Module) -> None:
+    """In the linear layers of its stacks, which leaves out the head."""
+    stacks = [node for _, node in nnx.iter_graph(model) if isinstance(node, Stacked)]
+    for _, node in nnx.iter_graph(stacks):
+        if isinstance(node, Linear) and not node.takes_float32:
+            node.in_fp8 = True
+
+
+def with_matrices_in(dtype: Any, layers: Layer) -> Layer:
+    """A copy whose linear layers have their weights cast already."""
+    copy = jax.tree.map(lambda leaf: leaf, layers)
+    for _, node in nnx.iter_graph(copy):
+        if isinstance(node, Linear) and not node.format and not node.takes_float32:
+            node.weight.set_value(node.weight[...].astype(dtype))
+    return copy
 
 
 def linear(

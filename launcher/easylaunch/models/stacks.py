@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from easylaunch.models.layers import fold
+from easylaunch.models.layers import fold, with_matrices_in
+from easylaunch_kernels.fp8 import SCALE
 from easylaunch_kernels.fused import is_cudnn_forward
 from easylaunch_kernels.scores import SAVED
 from easylaunch_kernels.target import target
@@ -18,7 +19,7 @@ from easylaunch_kernels.target import target
 def _keeping(*names: str) -> Any:
     policies = jax.checkpoint_policies
     return policies.save_from_both_policies(
-        policies.save_only_these_names("q", "k", "v", SAVED, "o", *names), is_cudnn_forward
+        policies.save_only_these_names("q", "k", "v", SAVED, "o", SCALE, *names), is_cudnn_forward
     )
 
 
@@ -51,13 +52,17 @@ def through(
 ) -> Array:
     """`call(kind, layer, x, keys)` for each layer. `kinds` are static, and by default all None."""
     kinds = kinds or (None,) * shape.num_hidden_layers
+    if not shape.scan_layers and target().platform != "cpu":
+        # Otherwise each layer's float32 weights are copied out of their stack, and cast once for each pass.
+        layers = with_matrices_in(shape.dtype, layers)
 
-    def group(kinds: Sequence[Any], x: Array, members: Any) -> tuple[Array, None]:
+    def group(kinds: Sequence[Any], is_looped: bool, x: Array, members: Any) -> tuple[Array, None]:
         for index, kind in enumerate(kinds):
             layer, number = jax.tree.map(itemgetter(index), members) if kinds[1:] else members
             run: Callable[..., Array] = partial(call, kind)
             if shape.remat != "none" or target().platform != "cpu":
-                run = jax.checkpoint(run, policy=_REMAT_POLICIES[shape.remat])
+                # A loop keeps the two passes apart by itself. A barrier there would keep XLA from gathering early.
+                run = jax.checkpoint(run, policy=_REMAT_POLICIES[shape.remat], prevent_cse=not is_looped)
             x = run(layer, x, fold(keys, number))
         return x, None
 
@@ -65,5 +70,6 @@ def through(
         groups = jax.tree.map(itemgetter(slice(start, end)), (layers, jnp.arange(1, len(kinds) + 1)))
         if size > 1:  # Otherwise not, since XLA makes a copy of each weight that is reshaped.
             groups = jax.tree.map(lambda leaf, size=size: leaf.reshape(-1, size, *leaf.shape[1:]), groups)
-        x, _ = jax.lax.scan(partial(group, kinds[start : start + size]), x, groups, unroll=not shape.scan_layers)
+        is_looped = shape.scan_layers and end - start > size
+        x, _ = jax.lax.scan(partial(group, kinds[start : start + size], is_looped), x, groups, unroll=not is_looped)
     return x

@@ -1,43 +1,46 @@
-"""What `doctor --tune` has measured on this machine, for `auto` to use."""
+"""Keeps the timings of the attention kernels that have passed their check on this kind of machine."""
 
 import contextlib
+import functools
 import hashlib
+import importlib.metadata
 import json
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 
 from easylaunch.caches import cache_root
-from easylaunch_kernels.backends import Needs
+from easylaunch_kernels.trials import Case, Timing
+
+_KERNEL_PACKAGES = "easylaunch", "jax", "libtpu", "nvidia-cu"
 
 
-class Timing(NamedTuple):
-    seconds: float
-    backend: str
-    block_size: int | None
+@functools.cache
+def _versions() -> list[str]:
+    """Of all that a kernel is compiled from, or with."""
+    installed = {f"{one.name} {one.version}" for one in importlib.metadata.distributions()}
+    ours = sorted(one for one in installed if one.replace("_", "-").startswith(_KERNEL_PACKAGES))
+    return [jax.local_devices()[0].client.platform_version, *ours]
 
 
-def _file(needs: Needs) -> Path:
-    """Lengths up to the same power of two share their timings. Another JAX compiles other kernels, so it does not."""
-    case = needs._replace(length=(needs.length - 1).bit_length(), features=sorted(needs.features))  # type: ignore[arg-type]
-    return (
-        cache_root()
-        / "tuning"
-        / f"{hashlib.sha256(json.dumps([jax.__version__, case]).encode()).hexdigest()[:16]}.json"
-    )
+def _file(case: Case) -> Path:
+    """Lengths up to the same power of two share their timings."""
+    needs = case.needs
+    shape = (needs.length - 1).bit_length(), needs.head_size, case.heads // case.kv_heads
+    key = [_versions(), needs.target, needs.dtype, shape, sorted(needs.features), case.deterministic]
+    return cache_root() / "tuning" / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}.json"
 
 
-def remembered(needs: Needs) -> list[Timing]:
+def remembered(case: Case) -> list[Timing]:
     """The fastest first."""
     with contextlib.suppress(OSError, ValueError, TypeError):
-        return [Timing(*timing) for timing in json.loads(_file(needs).read_text())]
+        return [Timing(*timing) for timing in json.loads(_file(case).read_text())]
     return []
 
 
-def remember(needs: Needs, timings: list[Timing]) -> None:
-    file = _file(needs)
+def remember(case: Case, timings: list[Timing]) -> None:
+    file = _file(case)
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_suffix(f".{os.getpid()}")
     partial.write_text(json.dumps(sorted(timings, key=lambda timing: timing.seconds)))

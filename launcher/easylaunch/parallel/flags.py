@@ -11,7 +11,8 @@ _FLAGS: dict[str, tuple[str, dict[str, object]]] = {
             "xla_gpu_enable_latency_hiding_scheduler": "true",
             "xla_gpu_all_gather_combine_threshold_bytes": _COMBINED,
             "xla_gpu_all_reduce_combine_threshold_bytes": _COMBINED,
-            "xla_gpu_reduce_scatter_combine_threshold_bytes": _COMBINED,
+            # Joined, a layer's gradients would leave only after its last product, with nothing left to hide behind.
+            "xla_gpu_reduce_scatter_combine_threshold_bytes": 256 * 2**10,
             # cuBLAS is as fast on a transformer's products, and spares the autotuning of generated ones.
             "xla_gpu_enable_triton_gemm": "false",
         },

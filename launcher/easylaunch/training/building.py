@@ -11,10 +11,11 @@ from easylaunch.context import Context
 from easylaunch.errors import ConfigError
 from easylaunch.hub.quantizing import is_rounded
 from easylaunch.models.language import LanguageModel
+from easylaunch.models.layers import use_fp8
 from easylaunch.models.layout import Layout
 from easylaunch.models.lora import attach
 from easylaunch.models.quantization import CODES, FORMATS
-from easylaunch.models.settings import LanguageNetwork
+from easylaunch.models.settings import LanguageNetwork, Network
 from easylaunch.optim.transforms import Schedule
 from easylaunch.optim.updater import Updater
 from easylaunch.parallel.pieces import batch_devices
@@ -22,11 +23,15 @@ from easylaunch.reporting.log import Log
 from easylaunch.training.clock import Clock
 from easylaunch.training.compiling import Compiler, Program
 from easylaunch.training.step import train_step
+from easylaunch_kernels import fp8
+from easylaunch_kernels.target import Target, target
 
 
 def create_layout(context: Context) -> Layout:
     lora, is_first = context.config.lora, not hasattr(context, "layout")
     token_ids = _token_ids(context) if lora.rank and lora.tokens else []
+    with jax.set_mesh(context.mesh):
+        check_matmul(context.config.model, target())
 
     def build(seed: jax.Array) -> Any:
         context.rngs = nnx.Rngs(jax.random.key(seed))
@@ -35,6 +40,8 @@ def create_layout(context: Context) -> Layout:
             attach(model, lora, token_ids, context.rngs)
         if format := getattr(context.config.model, "quantization", None) if isinstance(model, LanguageModel) else None:
             model.quantize(FORMATS[format], stays=lambda name: bool(lora.rank) and lora.trains(name))
+        if isinstance(context.config.model, Network) and context.config.model.matmul == "fp8":
+            use_fp8(model)
         return model
 
     context.layout = Layout(build, context.mesh, context.config.mesh.rules)
@@ -44,6 +51,11 @@ def create_layout(context: Context) -> Layout:
     if is_first and isinstance(model := context.config.model, LanguageNetwork) and model.quantization:
         _check_rounding(context.layout, context.log)
     return context.layout
+
+
+def check_matmul(model: Any, device: Target) -> None:
+    if isinstance(model, Network) and model.matmul == "fp8" and (fault := fp8.objection(device)):
+        raise ConfigError(f"model.matmul fp8 {fault}, which the {device.kind} is not. Remove it.")
 
 
 def _check_rounding(layout: Layout, log: Log) -> None:

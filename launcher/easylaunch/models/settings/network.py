@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from easylaunch.context import Context
 
 AttentionName = Literal["auto", "vanilla", "sdpa", "blockwise", "flash", "cudnn", "splash", "ring"]
+_MOST_UNROLLED_LAYERS = {"cpu": 16, "gpu": 48}
 
 
 def model_name(text: str) -> str:
@@ -64,25 +65,35 @@ class Network(Settings):
     """Number type of the weights. Small updates are lost in bfloat16."""
     precision: Literal["default", "high", "highest"] = "default"
     """Precision of float32 matrix products on accelerators; highest is true float32."""
+    matmul: Literal["default", "fp8"] = "default"
+    """fp8: the layers' linear products take FP8 operands, forward and backward. It needs a GPU from Ada on."""
     remat: Execution[Literal["auto", "none", "selective", "full"]] = "auto"
     """What the backward pass recomputes to save memory. auto: the fastest that fits."""
     scan_layers: Execution[bool | Literal["auto"]] = "auto"
-    """Compile one group of layers and loop over it. auto: yes, except for up to 16 layers on a CPU."""
+    """Compile one group of layers and loop over it. auto: above 16 layers on a CPU, 48 on a GPU, always on a TPU."""
 
     def problems(self) -> Iterator[str]:
         for key in ("revision", "new_tokens", "ignore_options"):
             if getattr(self, key, None) and not self.pretrained:
                 yield f"{key} is for a pretrained model. Set model.pretrained, or remove it."
+        if self.matmul == "fp8" and self.dtype == "float16":
+            yield "matmul fp8 gives sums that overflow float16. Set model.dtype to bfloat16."
 
     def dtype_on(self, platform: str) -> str:
         return ("float32" if platform == "cpu" else "bfloat16") if self.dtype == "auto" else self.dtype
+
+    def scans_on(self, platform: str) -> bool:
+        """A scan copies each saved activation into a stack and out again. Unrolled, each layer adds compile time."""
+        if self.scan_layers != "auto":
+            return self.scan_layers
+        return self.num_hidden_layers > _MOST_UNROLLED_LAYERS.get(platform, 0)
 
     def shape(self, context: "Context") -> Self:
         platform = context.mesh.devices.flat[0].platform
         automatic = {
             "dtype": self.dtype_on(platform),
             "remat": context.choices.get("remat", "none" if platform == "cpu" else "selective"),
-            "scan_layers": platform != "cpu" or self.num_hidden_layers > 16,
+            "scan_layers": self.scans_on(platform),
         }
         chosen: dict[str, Any] = {
             key: value if getattr(self, key) == "auto" else getattr(self, key) for key, value in automatic.items()

@@ -1,0 +1,180 @@
+"""Runs attention back ends on this process's first device: checks them against `vanilla`, and times them."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from easylaunch_kernels.backends import Needs
+from easylaunch_kernels.dispatch import attention
+
+SHORT = 1100
+"""Tokens to check at: a few of an accelerator's blocks, and no whole number of them."""
+_TIMED_TOKENS, _LONGEST_TIMED, _ROUNDS = 16384, 8192, 7
+_RESULTS = "output", "dq", "dk", "dv"
+
+
+class Kernel(NamedTuple):
+    backend: str
+    block_size: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.backend} with blocks of {self.block_size}" if self.block_size else self.backend
+
+
+class Timing(NamedTuple):
+    seconds: float
+    backend: str
+    block_size: int | None
+
+    @property
+    def kernel(self) -> Kernel:
+        return Kernel(self.backend, self.block_size)
+
+
+class WrongResult(Exception):
+    """A kernel has run, and disagrees with `vanilla`."""
+
+
+class Case(NamedTuple):
+    """Random inputs of one shape, and the mask that `needs` asks for."""
+
+    needs: Needs
+    rows: int
+    heads: int
+    kv_heads: int
+    window: int | None = None
+    """If `needs` has that feature."""
+    deterministic: bool = False
+    """Use only GPU operations whose results repeat, as the run will."""
+
+    def with_needs(self, **changes: Any) -> "Case":
+        return self._replace(needs=self.needs._replace(**changes))
+
+    def arrays(self) -> list[np.ndarray]:
+        """q, k, v and the output's gradient. They are the same numbers in every dtype."""
+        chance, needs = np.random.default_rng(0), self.needs
+        heads = self.heads, self.kv_heads, self.kv_heads, self.heads
+        drawn = (chance.standard_normal((self.rows, needs.length, count, needs.head_size), "f") for count in heads)
+        return [x.astype(jnp.bfloat16).astype(needs.dtype) for x in drawn]
+
+    def segments(self, documents: int) -> np.ndarray | None:
+        """About that many in each row."""
+        if "segments" not in self.needs.features:
+            return None
+        chance, length = np.random.default_rng(1), self.needs.length
+        return np.cumsum(chance.random((self.rows, length)) < (documents - 1) / length, 1, np.int32)
+
+    def compile(self, kernel: Kernel, precision: str = "default") -> Callable[..., tuple[jax.Array, ...]]:
+        """A function of `arrays` and `segments` that gives the output, dq, dk and dv."""
+        features = self.needs.features
+        options: dict[str, Any] = {
+            "backend": kernel.backend,
+            "block_size": kernel.block_size,
+            "causal": "bidirectional" not in features,
+            "window": self.window if "window" in features else None,
+            "soft_cap": 4.0 if "soft_cap" in features else None,
+            "axis_name": "ring" if "sequence" in features else None,
+        }
+
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None) -> jax.Array:
+            return attention(q, k, v, segments=segments, **options)
+
+        def both_passes(*arrays: Any) -> tuple[jax.Array, ...]:
+            (*qkv, d_out, segments), function = arrays, attend
+            if "sequence" in features:
+                mesh = jax.sharding.Mesh(jax.local_devices()[:2], ("ring",))
+                tokens = jax.sharding.PartitionSpec(None, "ring")
+                function = jax.shard_map(attend, mesh=mesh, in_specs=tokens, out_specs=tokens, check_vma=False)
+            out, back = jax.vjp(lambda q, k, v: function(q, k, v, segments), *qkv)
+            return out, *back(d_out)
+
+        flags = {}
+        if self.needs.target.platform == "gpu":  # Other processes may not compile this, so none must be waited for.
+            flags = {"xla_gpu_shard_autotuning": False, "xla_gpu_deterministic_ops": self.deterministic}
+        heads = self.heads, self.kv_heads, self.kv_heads, self.heads
+        size, dtype = self.needs.head_size, self.needs.dtype
+        shapes = (jax.ShapeDtypeStruct((self.rows, self.needs.length, count, size), dtype) for count in heads)
+        with jax.default_matmul_precision(precision):
+            return jax.jit(both_passes).lower(*shapes, self.segments(1)).compile(flags)
+
+
+def _results(case: Case, kernel: Kernel) -> list[list[np.ndarray]]:
+    """With few documents and with many, for which a back end may have another path."""
+    run, arrays = case.compile(kernel, "highest" if case.needs.dtype == "float32" else "default"), case.arrays()
+    batches = [case.segments(2), case.segments(40)] if "segments" in case.needs.features else [None]
+    return [[np.asarray(x).astype(np.float32) for x in run(*arrays, segments)] for segments in batches]
+
+
+@functools.lru_cache(4)
+def _vanilla(case: Case) -> list[list[np.ndarray]]:
+    return _results(case.with_needs(features=case.needs.features - {"sequence"}), Kernel("vanilla"))
+
+
+def _errors(found: list[list[np.ndarray]], exact: list[list[np.ndarray]]) -> np.ndarray:
+    """[batches, results, 2]: the largest error, and the root mean square, which shows a small fault everywhere."""
+    differences = [[np.abs(a - b) for a, b in zip(*pair, strict=True)] for pair in zip(found, exact, strict=True)]
+    return np.array([[(x.max(), np.sqrt(np.square(x).mean())) for x in batch] for batch in differences])
+
+
+def check(case: Case, kernel: Kernel) -> float:
+    """Its largest error. That may be 1e-4 in float32, and twice `vanilla`'s own in a narrower dtype."""
+    found, exact = _results(case, kernel), _vanilla(case.with_needs(dtype="float32"))
+    errors = _errors(found, exact)
+    # 1e-5 is float32's rounding, for where vanilla is exact: one token's dq is zero.
+    allowed = 1e-4 if case.needs.dtype == "float32" else 2 * _errors(_vanilla(case), exact) + 1e-5
+    if not (is_right := (errors <= allowed).all((0, 2))).all():
+        faults = zip(_RESULTS, errors[..., 0].max(0), is_right, strict=True)
+        raise WrongResult(", ".join(f"{name} is off by {error:.1e}" for name, error, right in faults if not right))
+    return float(errors.max())
+
+
+def try_kernels(case: Case, kernels: Sequence[Kernel]) -> tuple[list[Timing], dict[Kernel, Exception]]:
+    """Checks each on a short input, and times those that pass on `case`. The fastest comes first.
+
+    It works in threads of its own. So the compiles overlap, and a trace or a mesh of the caller's has no effect.
+    """
+    length = min(case.needs.length, max(SHORT, *(2 * (kernel.block_size or 0) for kernel in kernels)))
+    kv_heads = min(case.kv_heads, 2)
+    short = case.with_needs(length=length)._replace(rows=2, heads=case.heads // case.kv_heads * kv_heads)
+    short = short._replace(kv_heads=kv_heads, window=case.window and min(case.window, length // 3 + 1))
+    # A model with a window may have layers without one.
+    masks = dict.fromkeys([case.needs.features, case.needs.features - {"window"}])
+
+    def checked_and_compiled(kernel: Kernel) -> Callable[..., Any]:
+        for features in masks:
+            check(short.with_needs(features=features), kernel)
+        run = case.compile(kernel)
+        jax.block_until_ready(run(*inputs.result()))
+        return run
+
+    with ThreadPoolExecutor(4) as pool:
+        inputs = pool.submit(lambda: jax.device_put([*case.arrays(), case.segments(2)]))
+        outcomes = {kernel: pool.submit(checked_and_compiled, kernel) for kernel in kernels}
+        # A compiler's or a driver's errors are of any kind.
+        faults = {kernel: error for kernel, one in outcomes.items() if isinstance(error := one.exception(), Exception)}
+        runs = {kernel: one.result() for kernel, one in outcomes.items() if kernel not in faults}
+        return pool.submit(_timed, runs, inputs.result()).result(), faults
+
+
+def typical_case(needs: Needs, heads: int, kv_heads: int, window: int | None, deterministic: bool) -> Case:
+    """Enough tokens to fill an accelerator, in rows as long as the run's, or long enough to stand for them."""
+    length = min(needs.length, _LONGEST_TIMED)
+    return Case(needs._replace(length=length), -(-_TIMED_TOKENS // length), heads, kv_heads, window, deterministic)
+
+
+def _timed(runs: dict[Kernel, Callable[..., Any]], inputs: list[Any]) -> list[Timing]:
+    """The median of interleaved rounds."""
+    seconds: dict[Kernel, list[float]] = {kernel: [] for kernel in runs}
+    for kernel in [*runs] * _ROUNDS:
+        start = time.perf_counter()
+        jax.block_until_ready(runs[kernel](*inputs))
+        seconds[kernel].append(time.perf_counter() - start)
+    timings = (Timing(statistics.median(times), *kernel) for kernel, times in seconds.items())
+    return sorted(timings, key=lambda timing: timing.seconds)
