@@ -112,7 +112,7 @@ def _results(case: Case, kernel: Kernel) -> list[list[np.ndarray]]:
     return [[np.asarray(x).astype(np.float32) for x in run(*arrays, segments)] for segments in batches]
 
 
-@functools.lru_cache(4)
+@functools.lru_cache(16)
 def _vanilla(case: Case) -> list[list[np.ndarray]]:
     return _results(case.with_needs(features=case.needs.features - {"sequence"}), Kernel("vanilla"))
 

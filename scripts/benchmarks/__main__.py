@@ -44,7 +44,7 @@ others: dict[str, Callable[[], None]] = {
     "quantization": lambda: quantization.measure(arguments.text),
 }
 parser = argparse.ArgumentParser("scripts/bench", description="Measures speed and memory. Run it on an idle machine.")
-parser.add_argument("which", nargs="*", help=f"any of {', '.join([*CASES, *others])}")
+parser.add_argument("which", nargs="*", help=f"any of {', '.join([*CASES, *others])}; or accelerator, alone")
 parser.add_argument("--rounds", type=int, default=3, help="runs of each side, interleaved")
 parser.add_argument("--maxtext", metavar="PYTHON", help="also run MaxText, from its own environment")
 parser.add_argument("--easydel", metavar="PYTHON", help="also run EasyDeL, from its own environment")

@@ -18,11 +18,14 @@ class Case(NamedTuple):
     batch_size: int
     seq_len: int
     kind: str = "transformer"
+    is_tied: bool = False
+    peer_micro_batches: int = 1
+    """Of the Trainer, which holds all of a micro-batch's logits. Compiled, it needs half as many."""
 
     @property
     def shape(self) -> dict[str, Any]:
         """In the names that easylaunch and transformers share. A transformer is a Llama."""
-        return dict(zip(_KEYS, self.sizes, strict=False)) | {"tie_word_embeddings": False}
+        return dict(zip(_KEYS, self.sizes, strict=False)) | {"tie_word_embeddings": self.is_tied}
 
 
 CASES = {
@@ -32,5 +35,6 @@ CASES = {
     "deep": Case((4096, 192, 512, 12, 6, 2), 8, 128),
     "mamba": Case((8192, 256, 512, 4), 4, 128, "mamba"),
     "rwkv": Case((8192, 256, 1024, 4), 8, 256, "rwkv"),
-    "1b": Case((32000, 2048, 5632, 22, 16, 4), 4, 2048),
+    "1b": Case((128256, 2048, 8192, 16, 32, 8), 16, 2048, is_tied=True, peer_micro_batches=4),  # Llama 3.2 1B.
+    "tiny": Case((512, 32, 64, 1, 2, 1), 4, 32, is_tied=True, peer_micro_batches=2),  # To try the benchmarks out.
 }

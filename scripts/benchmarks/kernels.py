@@ -4,27 +4,38 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from benchmarks.machine import machine
 from benchmarks.processes import measured
 from easylaunch.parallel.machine import attached
 
-# Rows, length, query heads, key-value heads, head size.
-_SHAPES = [(8, 2048, 32, 8, 128), (2, 8192, 32, 8, 128)] if attached() else [(8, 256, 4, 2, 64), (1, 2048, 4, 2, 64)]
+Shape = tuple[int, int, int, int, int]
+"""Rows, length, query heads, key-value heads, head size."""
+_ON_ACCELERATORS: list[Shape] = [(8, 2048, 32, 8, 64), (2, 8192, 32, 8, 128)]  # Those of Llama 1B and 8B.
+_ON_CPUS: list[Shape] = [(8, 256, 4, 2, 64), (1, 2048, 4, 2, 64)]
+_SHAPES = [(2, 32, 2, 1, 16)] if "--tiny" in sys.argv else _ON_ACCELERATORS if attached() else _ON_CPUS
 _DTYPE = "bfloat16" if attached() else "float32"
 Result = tuple[str, str, float]
 
 
 def _ours() -> Iterator[Result]:
-    from easylaunch.diagnosis.kernels import Case, time_backends
-    from easylaunch_kernels.backends import Needs
+    """On an accelerator, the kernels that `auto` considers. On a CPU, every back end at every block size."""
+    from easylaunch.diagnosis.kernels import time_backends
+    from easylaunch_kernels.backends import Needs, candidates
     from easylaunch_kernels.target import target
+    from easylaunch_kernels.trials import Case, Kernel, try_kernels
 
     for rows, length, heads, kv_heads, size in _SHAPES:
         for mask, features in (("", frozenset[str]()), (", packed", frozenset({"segments"}))):
             case = Case(Needs(target(), _DTYPE, length, size, features), rows, heads, kv_heads)
-            for timing in time_backends(case, print):
+            if attached() or "--tiny" in sys.argv:
+                timings, faults = try_kernels(case, [Kernel(name) for name, _ in candidates(case.needs)])
+                for kernel, error in faults.items():
+                    print(f"{kernel} is left out: {error!r:.300}")
+            else:
+                timings = time_backends(case, lambda fault: print(f"A kernel is left out: {fault}"))
+            for timing in timings:
                 yield f"{rows} × {length}{mask}", timing.backend, timing.seconds
 
 
@@ -46,21 +57,26 @@ def _torch() -> Iterator[Result]:
         yield f"{rows} × {length}", "PyTorch", statistics.median(seconds[2:])
 
 
-def measure() -> None:
+def timings(side: str, flags: Sequence[str] = (), limit_s: float = 1800) -> dict[str, dict[str, float]]:
+    """Of jax or torch: the best milliseconds, by back end and by case."""
     best: dict[str, dict[str, float]] = {}
-    for side in ("jax", "torch") if machine()["torch"] else ("jax",):
-        for _, line in measured([sys.executable, "-m", "benchmarks.kernels", side]).lines:
-            if line.startswith('["'):
-                case, backend, seconds = json.loads(line)
-                best.setdefault(backend, {}).setdefault(case, seconds)
-            elif "does not run" in line:
-                print(line, end="")
+    for _, line in measured([sys.executable, "-m", "benchmarks.kernels", side, *flags], limit_s=limit_s).lines:
+        if line.startswith('["'):
+            case, backend, seconds = json.loads(line)
+            best.setdefault(backend, {}).setdefault(case, seconds * 1e3)
+        elif " is left out: " in line:
+            print(line, end="")
+    return best
+
+
+def measure() -> None:
+    best = timings("jax") | (timings("torch") if machine()["torch"] else {})
     cases = list(dict.fromkeys(case for row in best.values() for case in row))
     print(f"causal attention, forward and backward, {_DTYPE}, at the best block size: ms")
     print(f"{'':<12}" + "".join(f"{case:>20}" for case in cases))
     for backend, row in best.items():
         print(
-            f"{backend:<12}" + "".join(f"{row[case] * 1e3:>20.2f}" if case in row else f"{'-':>20}" for case in cases)
+            f"{backend:<12}" + "".join(f"{row[case]:>20.2f}" if case in row else f"{'-':>20}" for case in cases)
         )
 
 

@@ -1,6 +1,7 @@
 """What the benchmarks run on. It is asked in another process, so that this one holds no accelerator."""
 
 import functools
+import importlib.metadata
 import importlib.util
 import json
 import sys
@@ -26,11 +27,17 @@ def _describe() -> dict[str, Any]:
 
     from easylaunch.parallel.hardware import peak_flops, timed_flops
     from easylaunch.parallel.machine import idle_accelerator
+    from easylaunch.runs.provenance import versions
+    from easylaunch_kernels import fp8
+    from easylaunch_kernels.target import target
 
     platform = jax.default_backend()
     has_torch = platform != "tpu" and importlib.util.find_spec("torch") is not None
     return {
         "device": jax.devices()[0].device_kind,
+        "platform": platform,
+        "fp8": platform == "gpu" and fp8.objection(target()) is None,
+        "versions": versions() | ({"torch": importlib.metadata.version("torch")} if has_torch else {}),
         "problem": idle_accelerator(platform),
         "torch": has_torch and (platform == "cpu" or importlib.import_module("torch").cuda.is_available()),
         "stated over timed": 1 if platform == "cpu" else peak_flops() / timed_flops(),

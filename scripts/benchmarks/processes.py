@@ -14,6 +14,10 @@ from typing import NamedTuple
 class Failure(Exception):
     """A process that is measured did not end as it should."""
 
+    def __init__(self, ending: str, command: str, output: str) -> None:
+        super().__init__(f"{command} {ending}:\n{output}")
+        self.ending, self.output = ending, output
+
 
 class Measured(NamedTuple):
     seconds: float
@@ -23,7 +27,12 @@ class Measured(NamedTuple):
 
 
 def measured(
-    command: list[str], cache: Path | None = None, status: int | None = 0, until: str | None = None
+    command: list[str],
+    cache: Path | None = None,
+    status: int | None = 0,
+    until: str | None = None,
+    limit_s: float = 1800,
+    variables: dict[str, str] | None = None,
 ) -> Measured:
     """With no `cache`, the process finds an empty one. It is ended at a line that starts with `until`."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -31,11 +40,12 @@ def measured(
         # One GPU for each trainer, and a compile cache that is as warm for PyTorch as for us.
         environment["CUDA_VISIBLE_DEVICES"] = environment.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         environment["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(cache or scratch, "inductor")
+        environment |= variables or {}
         start = time.perf_counter()
         process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment, cwd=scratch
         )
-        lines, deadline = [], threading.Timer(1800, process.kill)
+        lines, deadline = [], threading.Timer(limit_s, process.kill)
         deadline.daemon = True
         deadline.start()
         for line in process.stdout or ():
@@ -49,5 +59,6 @@ def measured(
         process.returncode = os.waitstatus_to_exitcode(waited)
         seconds = time.perf_counter() - start
     if status is not None and (until or process.returncode != status):
-        raise Failure(f"{' '.join(command)} exited with {process.returncode}:\n{''.join(line for _, line in lines)}")
+        ending = f"ran out of time after {seconds:.0f} s" if seconds >= limit_s else f"exited with {process.returncode}"
+        raise Failure(ending, " ".join(command), "".join(line for _, line in lines))
     return Measured(seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10), lines)

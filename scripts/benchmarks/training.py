@@ -16,9 +16,9 @@ _HOOK = Path(__file__).with_name("first_step.py")
 _OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def _run(command: list[str], case: Case, cache: Path) -> dict[str, float]:
+def run_trainer(command: list[str], case: Case, cache: Path, limit_s: float = 1800) -> dict[str, float]:
     """Each trainer prints a JSON line when step 1 is done and at every fifth. Their arrival is what is timed."""
-    result = measured(command, cache, until=f'{{"step": {STEPS}')
+    result = measured(command, cache, until=f'{{"step": {STEPS}', limit_s=limit_s)
     lines = [(seconds, json.loads(text)) for seconds, text in result.lines if text.startswith('{"step"')]
     at, metrics = {line["step"]: seconds for seconds, line in lines}, {line["step"]: line for _, line in lines}
     seconds, last = at[STEPS] - at[WARM_UP], metrics[STEPS]
@@ -34,13 +34,13 @@ def _run(command: list[str], case: Case, cache: Path) -> dict[str, float]:
     return found
 
 
-def _commands(name: str, flags: list[str], peers: dict[str, str | None]) -> dict[str, list[str]]:
-    case = CASES[name]
+def our_command(case: Case, text: bool = False) -> list[str]:
+    """On random rows of one document each, as the peers have them; or on packed `text`."""
     settings = {
         **{f"model.{key}": value for key, value in case.shape.items()},
         "model.type": case.kind,
         "model.remat": "none",  # As the peers have it, and as "auto" does on a CPU.
-        "data.type": "synthetic",
+        **({"data.path": "pydoc://topics"} if text else {"data.type": "synthetic"}),
         "data.seq_len": case.seq_len,
         "train.batch_size": case.batch_size,
         "train.steps": STEPS + 1,
@@ -48,8 +48,11 @@ def _commands(name: str, flags: list[str], peers: dict[str, str | None]) -> dict
         "log.progress": "json",
         "hooks.first_step.type": f"{_HOOK}:FirstStep",
     }
-    ours = [sys.executable, "-m", "easylaunch", "train", *(f"--{key}={value}" for key, value in settings.items())]
-    commands = {"easylaunch": [*ours, *flags]}
+    return [sys.executable, "-m", "easylaunch", "train", *(f"--{key}={value}" for key, value in settings.items())]
+
+
+def _commands(name: str, flags: list[str], peers: dict[str, str | None]) -> dict[str, list[str]]:
+    commands = {"easylaunch": [*our_command(CASES[name]), *flags]}
     if machine()["torch"]:
         commands["Trainer"] = [sys.executable, "-m", "benchmarks.peers.trainer", name]
         commands |= {"+ compile": [*commands["Trainer"], "--compile"]} if attached() == "gpu" else {}
@@ -66,7 +69,7 @@ def compare(name: str, rounds: int, flags: list[str], peers: dict[str, str | Non
         for number in range(rounds):
             for trainer in list(commands)[:: -1 if number % 2 else 1]:
                 try:
-                    results[trainer].append(_run(commands[trainer], case, Path(cache)))
+                    results[trainer].append(run_trainer(commands[trainer], case, Path(cache)))
                 except Failure as error:
                     if trainer == "easylaunch":
                         raise

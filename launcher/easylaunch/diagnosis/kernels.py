@@ -1,6 +1,7 @@
 """What `doctor` does with the attention back ends: it checks each on several masks, and times all their blocks."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -21,7 +22,8 @@ class Verdict(NamedTuple):
 
 
 def check_backends() -> Iterator[Verdict]:
-    return (check_backend(name) for name in list(BACKENDS) if name != "vanilla")
+    with ThreadPoolExecutor(4) as pool:  # The time goes into compiling.
+        yield from pool.map(check_backend, [name for name in BACKENDS if name != "vanilla"])
 
 
 def check_backend(name: str) -> Verdict:

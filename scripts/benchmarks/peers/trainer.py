@@ -27,21 +27,28 @@ shape = transformers.AutoConfig.for_model(family, **case.shape, max_position_emb
 rows = [
     {"input_ids": ids, "labels": ids} for ids in torch.randint(case.shape["vocab_size"], (STEPS * batch_size, seq_len))
 ]
+is_compiled = "--compile" in sys.argv
+micro_batches = max(case.peer_micro_batches // (2 if is_compiled else 1), 1)
 arguments = transformers.TrainingArguments(
     "trainer",
     max_steps=STEPS,
-    per_device_train_batch_size=batch_size,
+    per_device_train_batch_size=batch_size // micro_batches,
+    gradient_accumulation_steps=micro_batches,
     learning_rate=3e-4,
     adam_beta2=0.95,
     weight_decay=0.1,
     lr_scheduler_type="cosine",
     bf16=torch.cuda.is_available(),
-    torch_compile="--compile" in sys.argv,
+    torch_compile=is_compiled,
     logging_steps=WARM_UP,
     save_strategy="no",
     report_to=[],
     disable_tqdm=True,
 )
-transformers.Trainer(
-    transformers.AutoModelForCausalLM.from_config(shape), arguments, train_dataset=rows, callbacks=[Announce()]
-).train()
+with torch.device(arguments.device):
+    model = transformers.AutoModelForCausalLM.from_config(shape)
+if "--fp8" in sys.argv:
+    from torchao.float8 import convert_to_float8_training
+
+    convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "lm_head")
+transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Announce()]).train()
