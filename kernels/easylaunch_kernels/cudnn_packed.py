@@ -31,7 +31,7 @@ def documents(segments: Array) -> Documents:
     capacity = rows * DOCUMENTS_PER_ROW
     is_first = (segments != jnp.roll(segments, 1, 1)) | (jnp.arange(length) == 0)
     offsets = jnp.flatnonzero(is_first, size=capacity + 1, fill_value=segments.size).astype(jnp.int32)
-    row, ids = offsets // length, segments.reshape(-1).at[offsets].get(mode="clip")
+    row, ids = offsets // length, jnp.take(segments, offsets, mode="clip")
     is_same = (row[:, None] == row) & (ids[:, None] == ids) & (row < rows)
     return Documents(offsets, (offsets[-1] == segments.size) & ~jnp.triu(is_same, 1).any())
 

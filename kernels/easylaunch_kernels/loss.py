@@ -58,7 +58,7 @@ def token_log_probs(
     order = None if mask is None else _first(mask)
     chunks = _chunks(chunk_size, order, hidden, targets, *([] if mask is None else [mask != 0]))
     chunk = log_probs if mask is None else if_wanted
-    policy = jax.checkpoint_policies.save_only_these_names("log_z")
+    policy = jax.checkpoint_policies.save_only_these_names("softmax")
     found = lax.map(jax.checkpoint(lambda xs: chunk(*xs), policy=policy), chunks).reshape(-1)[: targets.size]
     return (found if order is None else _permuted(found, jnp.argsort(order))).reshape(targets.shape)
 
@@ -151,15 +151,15 @@ def _log_probs(logits: Array, targets: Array) -> Array:
     return _log_probs_forward(logits, targets)[0]
 
 
-def _log_probs_forward(logits: Array, targets: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-    peak, denominator = _peak_and_denominator(logits)
-    log_z = checkpoint_name(peak + jnp.log(denominator), "log_z")
-    return _picked(logits, targets) - log_z, (logits, targets, log_z)
+def _log_probs_forward(logits: Array, targets: Array) -> tuple[Array, tuple[Array, ...]]:
+    peak, denominator = (checkpoint_name(x, "softmax") for x in _peak_and_denominator(logits))
+    return _picked(logits, targets) - peak - jnp.log(denominator), (logits, targets, peak, denominator)
 
 
-def _log_probs_backward(saved: tuple[Array, Array, Array], d_out: Array) -> tuple[Array, None]:
-    logits, targets, log_z = saved
-    return d_out[:, None] * (_is_target(logits, targets) - jnp.exp(logits - log_z[:, None])), None
+def _log_probs_backward(saved: tuple[Array, ...], d_out: Array) -> tuple[Array, None]:
+    logits, targets, peak, denominator = saved
+    probabilities = jnp.exp(logits - peak[:, None]) / denominator[:, None]
+    return d_out[:, None] * (_is_target(logits, targets) - probabilities), None
 
 
 _log_probs.defvjp(_log_probs_forward, _log_probs_backward)

@@ -16,6 +16,7 @@ from easylaunch_kernels.target import Target, target
 CASES = {
     **{f"length {length}": {"length": length, "segments": "packed"} for length in (1, 127, 129, 192)},
     "causal": {},
+    "many blocks": {"length": 640, "segments": "long", "block_size": 128},
     "window and cap": {"window": 70, "soft_cap": 3.0, "scale": 0.5},
     "window": {"window": 70},
     "bidirectional": {"causal": False, "length": 131},
@@ -33,6 +34,7 @@ def inputs(length=300, heads=(4, 2), size=32, segments=None, **options):
     arrays = [chance.normal(size=(2, length, count, size)).astype("f") for count in (*heads, *heads[::-1])]
     ids = {
         "packed": np.cumsum(chance.random((2, length)) < 0.02, 1),
+        "long": np.cumsum(chance.random((2, length)) < 0.002, 1),
         "recurring": np.tile(np.repeat([5, 2, 5], 100), (2, 1)),
     }
     return [x.astype(jnp.bfloat16).astype("f") for x in arrays], options | {"segments": ids.get(segments)}
@@ -44,7 +46,7 @@ def around_the_ring(q, k, v, segments, **options):
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:devices]), ("ring",))
 
     def stretch(q, k, v, segments):
-        return attention(q, k, v, segments=segments, axis_name="ring", block_size=16, **options)
+        return attention(q, k, v, segments=segments, axis_name="ring", **options | {"block_size": 16})
 
     return jax.shard_map(stretch, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)(q, k, v, segments)
 
@@ -134,10 +136,21 @@ def test_masked_blocks_are_never_read(backend, options):
     np.testing.assert_allclose(out[:, :64], 1, atol=1e-5)
 
 
-def test_flash_streams_only_the_blocks_in_sight():
-    segments = jnp.repeat(jnp.array([[0, 0, 1, 1]]), 32, 1)
-    assert flash.spans(segments, Scoring(1.0), 32, 16, holds_keys=False).tolist() == [[[0, 2], [0, 4], [4, 6], [4, 8]]]
-    assert flash.spans(segments, Scoring(1.0), 32, 16, holds_keys=True).tolist() == [[[0, 4], [2, 4], [4, 8], [6, 8]]]
+def test_flash_starts_with_the_longest_programs_and_masks_only_the_blocks_that_need_it():
+    """A row is a held block, then the streamed ones: the first seen, the unmasked range, and the end."""
+    segments, tiling = jnp.repeat(jnp.array([[0, 0, 1, 1]]), 32, 1), flash.Tiling(32, 16, 4, 2)
+    by_queries, by_keys = (flash.schedule(segments, Scoring(1.0), tiling, keys)[0].tolist() for keys in (False, True))
+    assert by_queries == [[1, 0, 0, 2, 4], [3, 4, 4, 6, 8], [0, 0, 0, 0, 2], [2, 4, 4, 4, 6]]
+    assert by_keys == [[0, 0, 2, 4, 4], [2, 4, 6, 8, 8], [1, 2, 2, 2, 4], [3, 6, 6, 6, 8]]
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 9}, {"causal": False, "window": 9}, {"causal": False}])
+def test_a_block_is_wholly_visible_just_if_its_whole_mask_is(options):
+    ids = np.cumsum(np.random.default_rng(0).random((8, 48)) < 0.06, 1) % 3
+    scoring, index = Scoring(1.0, **options), np.arange(48)
+    expected = np.asarray(scoring.mask(index, index, ids, ids)).reshape(8, 12, 4, 24, 2).all((2, 4))
+    found = tiles.wholly_visible(tiles.cut(ids, 4), tiles.cut(ids, 2), scoring)
+    assert expected.any() and (found.transpose(2, 0, 1) == expected).all()
 
 
 def test_every_device_of_the_ring_has_the_same_causal_work():
@@ -163,7 +176,8 @@ H100, T4, TPU, CPU = (
     ("needs", "expected"),
     [
         (Needs(H100, "bfloat16", 4096, 128), "cudnn"),
-        (Needs(H100, "bfloat16", 4096, 128, frozenset({"segments"})), "flash"),
+        (Needs(H100, "bfloat16", 4096, 128, frozenset({"segments"})), "cudnn"),
+        (Needs(Target("gpu", "NVIDIA A100-SXM4-80GB"), "bfloat16", 4096, 128, frozenset({"segments"})), "flash"),
         (Needs(H100, "bfloat16", 4096, 128, frozenset({"soft_cap"})), "flash"),
         (Needs(H100, "float32", 4096, 128), "flash"),
         (Needs(H100, "bfloat16", 4096, 512), "blockwise"),

@@ -7,8 +7,9 @@ import numpy as np
 import optax
 import pytest
 
-from easylaunch_kernels import cross_entropy, token_log_probs
+from easylaunch_kernels import cross_entropy, loss, token_log_probs
 from easylaunch_kernels.linear import project
+from easylaunch_kernels.target import Target
 
 chance = np.random.default_rng(0)
 HIDDEN, HEAD = chance.normal(size=(3, 11, 8)).astype("f"), chance.normal(size=(50, 8)).astype("f")
@@ -29,7 +30,7 @@ def test_cross_entropy_with_z_loss_matches_optax(chunk_size):
     def chunked(hidden, head):
         return cross_entropy(hidden, head, TARGETS, MASK, z_loss=0.1, chunk_size=chunk_size).total / 7
 
-    assert_close(*(jax.jit(jax.value_and_grad(loss, (0, 1)))(HIDDEN, HEAD) for loss in (chunked, plain)))
+    assert_close(*(jax.jit(jax.value_and_grad(one, (0, 1)))(HIDDEN, HEAD) for one in (chunked, plain)))
     assert_close(chunked(HIDDEN, HEAD), plain(HIDDEN, HEAD))
 
 
@@ -45,7 +46,7 @@ def test_token_log_probs_match_the_whole_softmax():
     def chunked(hidden, head):
         return jnp.sum(MASK * token_log_probs(hidden, head, TARGETS, chunk_size=7))
 
-    assert_close(*(jax.jit(jax.value_and_grad(loss, (0, 1)))(HIDDEN, HEAD) for loss in (chunked, plain)))
+    assert_close(*(jax.jit(jax.value_and_grad(one, (0, 1)))(HIDDEN, HEAD) for one in (chunked, plain)))
 
 
 def test_the_whole_logits_are_never_held():
@@ -87,3 +88,17 @@ def test_skipping_tokens_and_a_soft_cap_match_whole_logits(share):
     ):
         found, expected = (jax.jit(jax.value_and_grad(one, (0, 1)))(hidden, head) for one in (ours, theirs))
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)
+
+
+@pytest.mark.parametrize("scale", [1.0, 100.0])
+def test_an_accelerators_online_softmax_matches_optax(scale, monkeypatch):
+    monkeypatch.setattr(loss, "target", lambda: Target("gpu", "any"))
+
+    def plain(hidden, head):
+        return jnp.sum(MASK * optax.softmax_cross_entropy_with_integer_labels(hidden @ head.T, TARGETS)) / scale
+
+    for ours in (
+        lambda *x: cross_entropy(*x, TARGETS, MASK).total / scale,
+        lambda *x: -token_log_probs(*x, TARGETS, mask=MASK).sum() / scale,
+    ):
+        assert_close(*(jax.jit(jax.value_and_grad(one, (0, 1)))(scale * HIDDEN, HEAD) for one in (ours, plain)))

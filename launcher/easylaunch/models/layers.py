@@ -80,8 +80,8 @@ class Linear(Adaptable):
     """The one linear layer: every projection is this class, so replacing it reaches them all."""
 
     format: Format | None = None
-    takes_float32: bool = False
-    """Whether its input is float32 in a model of any dtype, because it needs the precision."""
+    needs_precision: bool = False
+    """Whether it must not be computed in FP8."""
     in_fp8: bool = False
     """Whether the product with its own weight takes FP8 operands. An adapter's thin products never do."""
 
@@ -116,17 +116,8 @@ def use_fp8(model: nnx.Module) -> None:
     """In the linear layers of its stacks, which leaves out the head."""
     stacks = [node for _, node in nnx.iter_graph(model) if isinstance(node, Stacked)]
     for _, node in nnx.iter_graph(stacks):
-        if isinstance(node, Linear) and not node.takes_float32:
+        if isinstance(node, Linear) and not node.needs_precision:
             node.in_fp8 = True
-
-
-def with_matrices_in(dtype: Any, layers: Layer) -> Layer:
-    """A copy whose linear layers have their weights cast already."""
-    copy = jax.tree.map(lambda leaf: leaf, layers)
-    for _, node in nnx.iter_graph(copy):
-        if isinstance(node, Linear) and not node.format and not node.takes_float32:
-            node.weight.set_value(node.weight[...].astype(dtype))
-    return copy
 
 
 def linear(

@@ -48,7 +48,7 @@ class Mixer(nnx.Module):
         self.x_proj = Linear(channels, rank + 2 * size, std=(3 * channels) ** -0.5, dtype=dtype, rngs=rngs)
         self.dt_proj = Linear(rank, channels, std=(3 * rank) ** -0.5, dtype=dtype, rngs=rngs)
         dt = jnp.exp(jax.random.uniform(rngs.params(), (channels,), jnp.float32, *_FIRST_STEPS))
-        self.dt_proj.takes_float32 = True
+        self.dt_proj.needs_precision = True
         self.dt_proj.bias = nnx.data(nnx.Param(jnp.log(jnp.expm1(dt)).astype(dtype)))
         self.A_log = nnx.Param(jnp.tile(jnp.log(1.0 + jnp.arange(size)), (channels, 1)).astype(dtype))
         self.D = nnx.Param(jnp.ones(channels, dtype))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from easylaunch.models.layers import fold, with_matrices_in
+from easylaunch.models.layers import fold
 from easylaunch_kernels.fp8 import SCALE
 from easylaunch_kernels.fused import is_cudnn_forward
 from easylaunch_kernels.scores import SAVED
@@ -47,23 +47,39 @@ def stretches(kinds: Sequence[Any]) -> Iterator[tuple[int, int, int]]:
         start += covered
 
 
+@jax.custom_jvp
+def _read_in_place(layer: Any, stack: Any, index: Array) -> Any:
+    """`layer`, which is `stack[index]`. It is read from the stack, and only takes the gradient.
+
+    The backward pass keeps what it reads. Were that the unrolled layers' slices, it would keep a copy of the model.
+    """
+    return jax.tree.map(itemgetter(index), stack)
+
+
+@_read_in_place.defjvp
+def _gradient_to_layer(primals: tuple[Any, Any, Array], tangents: tuple[Any, Any, Any]) -> tuple[Any, Any]:
+    return _read_in_place(*primals), tangents[0]
+
+
 def through(
     layers: Any, x: Array, call: Callable[..., Array], shape: Any, keys: Array | None, kinds: Sequence[Any] = ()
 ) -> Array:
     """`call(kind, layer, x, keys)` for each layer. `kinds` are static, and by default all None."""
-    kinds = kinds or (None,) * shape.num_hidden_layers
-    if not shape.scan_layers and target().platform != "cpu":
-        # Otherwise each layer's float32 weights are copied out of their stack, and cast once for each pass.
-        layers = with_matrices_in(shape.dtype, layers)
+    kinds, is_cpu = kinds or (None,) * shape.num_hidden_layers, target().platform == "cpu"
+
+    def one_layer(kind: Any, layer: Any, x: Array, number: Array) -> Array:
+        if not shape.scan_layers and not is_cpu:
+            layer = _read_in_place(layer, jax.lax.stop_gradient(layers), number - 1)
+        return call(kind, layer, x, fold(keys, number))
 
     def group(kinds: Sequence[Any], is_looped: bool, x: Array, members: Any) -> tuple[Array, None]:
         for index, kind in enumerate(kinds):
             layer, number = jax.tree.map(itemgetter(index), members) if kinds[1:] else members
-            run: Callable[..., Array] = partial(call, kind)
-            if shape.remat != "none" or target().platform != "cpu":
+            run: Callable[..., Array] = partial(one_layer, kind)
+            if shape.remat != "none" or not is_cpu:
                 # A loop keeps the two passes apart by itself. A barrier there would keep XLA from gathering early.
                 run = jax.checkpoint(run, policy=_REMAT_POLICIES[shape.remat], prevent_cse=not is_looped)
-            x = run(layer, x, fold(keys, number))
+            x = run(layer, x, number)
         return x, None
 
     for start, end, size in stretches(kinds):

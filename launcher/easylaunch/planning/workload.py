@@ -121,7 +121,9 @@ def surveyed(config: Config, chip: Chip) -> Workload:
     """The model is traced on one device of this machine, whatever that is."""
     built = config
     if isinstance(config.model, Network):
+        building.check_matmul(config.model, Target(chip.platform, chip.kind))
         built = with_value(built, ("model", "dtype"), config.model.dtype_on(chip.platform))
+        built = with_value(built, ("model", "scan_layers"), config.model.scans_on(chip.platform))
         if config.model.remat == "auto" and config.model.kind != "transformer" and chip.platform != "cpu":
             built = with_value(built, ("model", "remat"), "selective")
     if isinstance(config.model, Transformer | ImageTransformer):
