@@ -24,13 +24,14 @@ def devices_of(name):
     return jax.devices() if name == "cpu" else absent_devices(hardware_named(name, {}))
 
 
-def lowered_step(devices, mesh, packing=True, **model):
+def lowered_step(devices, mesh, packing=True, rank=0, **model):
     shape = {"vocab_size": 4096, "hidden_size": 512, "num_key_value_heads": 2, "num_hidden_layers": 2, **model}
     data, train = (
         {"path": "pydoc://topics", "seq_len": 2048, "packing": packing},
         {"steps": 9, "batch_size": 32, "micro_batch_size": 4},
     )
-    context = easylaunch.Context(easylaunch.load_config(model=shape, data=data, train=train), Log("none"))
+    config = easylaunch.load_config(model=shape, data=data, train=train, lora={"rank": rank})
+    context = easylaunch.Context(config, Log("none"))
     context.mesh = jax.sharding.Mesh(np.array(devices[: math.prod(mesh)]).reshape(mesh), AXES)
     context.total_steps, row = 9, widest_row(context)
     layout, updater = building.create_layout(context), building.create_updater(context)

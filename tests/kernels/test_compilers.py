@@ -18,6 +18,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
 LENGTHS = (2048, 4096, 8192, 16384)
 VOCABULARY = 128_000
 MESH = (2, 2, 1, 2)  # data, fsdp, sequence, tensor
+FLASH = {"attention": "flash"}  # cuDNN compiles only on a GPU.
+SCANNED = {"scan_layers": True}
+WIDE = {"mesh": (1, 8, 1, 1), "hidden_size": 4096, "num_attention_heads": 32, "remat": "none", **FLASH}
+"""Matrices as large as real ones, which XLA sends one by one."""
 TPUS = {"v5e": "v5litepod-8", "v5p": "v5p-16", "v6e": "v6e-8"}
 NAMES = {"cpu": "cpu", "h100": "h100:8", **TPUS}
 V5E, V5P, V6E = (pytest.param(name, marks=pytest.mark.libtpu) for name in TPUS)
@@ -42,15 +46,21 @@ JOBS = {
     "cpu": {
         **growth("blockwise"),
         **variants("splash", "lowered_for_tpu"),
+        "long splash": ("lowered_for_tpu", {"length": 8192, "backend": "splash"}),
         "large": ("step", {"mesh": (1, 1, 1, 1), "vocab_size": VOCABULARY, "hidden_size": 64}),
     },
     "h100": {
-        "step": ("step", {"mesh": MESH, "vocab_size": VOCABULARY}),
-        "large": ("step", {"mesh": (1, 1, 1, 1), "vocab_size": VOCABULARY, "hidden_size": 128}),
-        "heads for tokens": ("step", {"mesh": (1, 4, 2, 1)}),
-        "ring": ("step", {"mesh": (1, 2, 4, 1)}),
-        "cudnn": ("cudnn", {"mesh": MESH, "packing": False, "sliding_window": 100}),
-        "cudnn, packed": ("cudnn", {"mesh": MESH, "attention": "cudnn"}),
+        "step": ("step", {"mesh": MESH, "vocab_size": VOCABULARY, **FLASH, **SCANNED}),
+        "large": ("step", {"mesh": (1, 1, 1, 1), "vocab_size": VOCABULARY, "hidden_size": 128, **FLASH}),
+        "heads for tokens": ("step", {"mesh": (1, 4, 2, 1), **FLASH, **SCANNED}),
+        "ring": ("step", {"mesh": (1, 2, 4, 1), **SCANNED}),
+        "unrolled": ("step", WIDE | {"num_hidden_layers": 3}),
+        "scanned": ("step", WIDE | {"num_hidden_layers": 49}),
+        "fp8": ("step", {"mesh": MESH, "matmul": "fp8", "remat": "none", **FLASH, **SCANNED}),
+        "fp8, lora": ("step", {"mesh": (1, 4, 2, 1), "matmul": "fp8", "remat": "none", "rank": 8, **FLASH, **SCANNED}),
+        "cudnn": ("cudnn", {"mesh": MESH, "packing": False, "sliding_window": 100, **SCANNED}),
+        "cudnn, packed": ("cudnn", {"mesh": MESH, **SCANNED}),
+        "cudnn, heads for tokens": ("cudnn", {"mesh": (1, 4, 2, 1)}),
         **growth("flash"),
         **variants("flash"),
     },
@@ -78,8 +88,8 @@ def kernel_calls(hlo):
 def test_the_whole_step_compiles_and_holds_the_kernel(hardware):
     step = compiled(hardware)["step"]
     assert step["attention"] == ("flash" if hardware == "h100" else "splash")
-    # Forward, dq and dk with dv. A fourth would mean that selective remat runs the forward kernel again.
-    assert kernel_calls(step["hlo"]) == 3
+    # Forward, dq and dk with dv; splash fuses the last two. With one more, remat would run the forward kernel again.
+    assert kernel_calls(step["hlo"]) == (3 if hardware == "h100" else 2)
     assert step["products"] and not any("xf32" in operands for operands in step["products"])
     assert step["reused"] > 0.98
 
@@ -90,8 +100,12 @@ def test_other_masks_head_sizes_and_number_types_compile(hardware):
 
 
 @pytest.mark.parametrize("variant", variants("splash"))
-def test_splash_lowers_without_libtpu(variant):
-    assert compiled("cpu")[variant].count("@tpu_custom_call") == 3
+def test_splash_lowers_without_libtpu_with_one_backward_kernel(variant):
+    assert compiled("cpu")[variant].count("@tpu_custom_call") == 2
+
+
+def test_on_long_rows_splash_has_two_backward_kernels_and_so_keeps_one_dq():
+    assert compiled("cpu")["long splash"].count("@tpu_custom_call") == 3
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "h100", V5E])
@@ -120,15 +134,66 @@ def test_no_logits_cross_devices_when_the_vocabulary_is_sharded():
     assert wide <= {frozenset(["64000", "256"]), frozenset(["64000", "512"])}  # The head's shards, either way round.
 
 
-def test_a_spread_sequence_gets_flash_if_the_heads_divide_and_else_the_ring():
+def test_a_spread_sequence_gets_a_kernel_if_the_heads_divide_and_else_the_ring():
     traded, ring = compiled("h100")["heads for tokens"], compiled("h100")["ring"]
-    assert traded["attention"] == "flash" and "all-to-all" in traded["hlo"] and kernel_calls(traded["hlo"]) == 3
+    assert compiled("h100")["cudnn, heads for tokens"]["attention"] == "cudnn"
+    assert "all-to-all" in traded["hlo"] and kernel_calls(traded["hlo"]) == 3
     assert ring["attention"] == "ring" and "collective-permute" in ring["hlo"]
 
 
-def test_cudnn_is_lowered_with_the_window_or_with_a_mask():
+def test_cudnn_is_lowered_with_the_window_or_with_offsets():
     plain, packed = compiled("h100")["cudnn"], compiled("h100")["cudnn, packed"]
     assert plain["attention"] == "cudnn" and "__cudnn$fmhaSoftmaxBackward" in plain["text"]
     assert plain["text"].count("__cudnn$fmhaSoftmax(") == 1  # Selective remat does not run it again.
     assert re.search(r"sliding_window_length\\22: 100\b", plain["text"]) and "CAUSAL" in plain["text"]
-    assert "__cudnn$fmhaScaleBiasSoftmaxBackward" in packed["text"]
+    assert packed["attention"] == "cudnn" and "Bias" not in packed["text"]
+    assert packed["text"].count("__cudnn$fmhaSoftmax(") == packed["text"].count("__cudnn$fmhaSoftmaxBackward(") == 1
+    assert re.search(r"max_seg_per_batch\\22: 8\b", packed["text"])
+
+
+def computations(hlo):
+    """The instructions of each, in the order in which they run."""
+    return [body.splitlines() for body in re.findall(r"(?ms)^(?:ENTRY )?%\S+ \([^\n]*\{\n(.*?)^\}", hlo)]
+
+
+def hidden_and_exposed(lines, kind):
+    """How many collectives of this kind have a matrix product or an attention kernel between their start and end."""
+    started, kernels, hidden = {}, 0, []
+    for line in lines:
+        kernels += " custom-call(" in line
+        if start := re.match(rf"\s*%(\S+) = .* {kind}-start\(", line):
+            started[start[1]] = kernels
+        elif end := re.search(rf" {kind}-done\(%([^)]+)\)", line):
+            hidden.append(kernels > started[end[1]])
+    return sum(hidden), len(hidden) - sum(hidden)
+
+
+def test_a_deep_model_is_scanned_and_only_a_layers_first_gather_and_last_scatter_are_exposed():
+    loops = [lines for lines in computations(compiled("h100")["scanned"]["hlo"]) if kernel_calls("".join(lines))]
+    forward, backward = sorted(loops, key=lambda lines: kernel_calls("".join(lines)))
+    for lines, kind in (forward, "all-gather"), (backward, "all-gather"), (backward, "reduce-scatter"):
+        hidden, exposed = hidden_and_exposed(lines, kind)
+        assert hidden >= 3 and exposed <= 1, kind
+
+
+def test_a_shallow_model_is_unrolled_and_hides_its_collectives_across_layers():
+    hlo = compiled("h100")["unrolled"]["hlo"]
+    (layers,) = (lines for lines in computations(hlo) if kernel_calls("".join(lines)))
+    assert kernel_calls(hlo) == 3 * 3 and not re.search(r"\[3,4,2048,", hlo)  # No activation is stacked.
+    for kind in ("all-gather", "reduce-scatter"):
+        hidden, exposed = hidden_and_exposed(layers, kind)
+        assert hidden >= 15 and exposed <= 2, kind
+
+
+def test_the_loss_reads_its_logits_twice():
+    whole = rf"^%\S+ \(.*f32\[2048,{VOCABULARY}\].*\) ->.*\{{\n(?s:(.*?))^\}}"
+    readers = re.findall(whole, compiled("h100")["large"]["hlo"], re.MULTILINE)
+    assert len([body for body in readers if " gather(" not in body]) == 2  # The targets' logits are only picked out.
+
+
+@pytest.mark.parametrize(("job", "products"), [("fp8", 3 * 7), ("fp8, lora", 2 * 7)])
+def test_every_product_with_a_layers_matrix_is_an_fp8_call(job, products):
+    """A frozen matrix has no gradient of its own. The head's three products stay in bfloat16."""
+    hlo = compiled("h100")[job]["hlo"]
+    assert hlo.count('custom_call_target="__cublas$lt$matmul$f8"') == products
+    assert "lora" in job or len(re.findall(r'custom_call_target="__cublas\$(gemm|lt\$matmul)"', hlo)) == 3

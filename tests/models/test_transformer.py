@@ -4,8 +4,10 @@ import pytest
 
 import tiny
 from easylaunch import Context, load_config
+from easylaunch.models import stacks
 from easylaunch.reporting.log import Log
 from easylaunch.training.building import create_layout
+from easylaunch_kernels.target import Target
 
 IDS = np.random.default_rng(0).integers(264, size=(2, 256))
 SHAPE = {
@@ -112,3 +114,13 @@ def test_logits_match_transformers(family, ours, theirs):
     np.testing.assert_allclose(logits(layout, weights, IDS), expected, atol=1e-4)
     if family != "qwen3" and "tie_word_embeddings" not in ours:  # The comparison can tell the feature from its absence.
         assert np.abs(logits(build(rope_theta=ours.get("rope_theta", 1e4))[0], weights, IDS) - expected).max() > 0.05
+
+
+def test_an_accelerators_unrolled_layers_give_the_scanned_ones_gradients(monkeypatch):
+    """There, each reads its weights from the stack."""
+    model = {"num_hidden_layers": 3, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+    shared = {"optimizer": {"type": "sgd", "lr": 1}, "train": {"steps": 2}}
+    expected = tiny.train("scanned", model=model, **shared).state.weights
+    monkeypatch.setattr(stacks, "target", lambda: Target("gpu", "any"))
+    for name, found in tiny.train(model=model | {"scan_layers": False}, **shared).state.weights.items():
+        np.testing.assert_allclose(found, expected[name], atol=1e-5, rtol=0, err_msg=name)

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-_COMBINED = 256 * 2**20
 _FLAGS: dict[str, tuple[str, dict[str, object]]] = {
     "gpu": (
         "XLA_FLAGS",
         {
-            # Overlap collectives with compute, and send a layer's weights as a few large messages.
+            # Overlap collectives with compute.
             "xla_gpu_enable_latency_hiding_scheduler": "true",
-            "xla_gpu_all_gather_combine_threshold_bytes": _COMBINED,
-            "xla_gpu_all_reduce_combine_threshold_bytes": _COMBINED,
+            "xla_gpu_all_reduce_combine_threshold_bytes": 256 * 2**20,
+            # Small weights travel together, but large ones alone: each arrives while the one before is multiplied.
+            "xla_gpu_all_gather_combine_threshold_bytes": 64 * 2**20,
             # Joined, a layer's gradients would leave only after its last product, with nothing left to hide behind.
             "xla_gpu_reduce_scatter_combine_threshold_bytes": 256 * 2**10,
             # cuBLAS is as fast on a transformer's products, and spares the autotuning of generated ones.
