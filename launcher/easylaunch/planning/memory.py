@@ -75,15 +75,18 @@ def _decoder_phases(work: Workload, hardware: Hardware, setting: Setting, state:
     shape, platform, narrow = work.decoder, hardware.chip.platform, work.itemsize
     tokens = setting.tokens(work.length)
     stacked = [one for one in work.shards(setting.mesh) if one.weight.layers]
-    kept, working = _per_token(work, platform, setting)
+    kept, working = bytes_per_token(work, platform, setting)
     saved = shape.num_hidden_layers * tokens * kept
 
     # A TPU casts whole stacks before its loop. Layers that repeat in groups are reshaped, which copies them.
     copies = sum(one.own * narrow for one in stacked if one.weight.itemsize > narrow and platform == "tpu")
-    if work.has_groups and platform == "gpu":
+    if work.has_groups and platform == "gpu" and shape.scan_layers:
         copies += sum(one.own * one.weight.itemsize for one in stacked)
     in_layer = sum(one.gathered * (1 + one.weight.is_trained) for one in stacked) / shape.num_hidden_layers * narrow
     loss = _loss(work, platform, setting, tokens)
+    if platform == "gpu" and not shape.scan_layers:  # Each layer's gradient stays in the products' dtype.
+        spared = sum(one.own * max(one.weight.itemsize - narrow, 0) for one in stacked if one.weight.is_trained)
+        state = state._replace(gradients=state.gradients - spared)
     backward = state._replace(activations=saved + tokens * working, buffers=in_layer + copies)
     # The loss's few large buffers leave holes that the gradients of a sharded model fill badly.
     holes = (
@@ -95,7 +98,7 @@ def _decoder_phases(work: Workload, hardware: Hardware, setting: Setting, state:
     return [scoring._replace(loss=loss + holes), backward._replace(loss=holes)]
 
 
-def _per_token(work: Workload, platform: str, setting: Setting) -> tuple[float, float]:
+def bytes_per_token(work: Workload, platform: str, setting: Setting) -> tuple[float, float]:
     """The bytes that each layer keeps for the backward pass, and those that the layer at work needs as well."""
     shape = work.decoder
     hidden, wide = shape.hidden_size, shape.intermediate_size / setting.tensor

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from easylaunch.parallel.chips import Chip, Hardware
 from easylaunch.parallel.topology import spans
-from easylaunch.planning.memory import is_ring
+from easylaunch.planning.memory import bytes_per_token, is_ring
 from easylaunch.planning.setting import Setting
 from easylaunch.planning.workload import Weight, Workload
 
@@ -13,7 +13,11 @@ RANGE = 0.8, 1.5
 """What to expect, against the model's figure."""
 # Shares of the peak rate that large matrix products and attention reach.
 _PRODUCTS, _KERNEL, _PLAIN_ATTENTION = 0.7, 0.35, 0.12
-_LATENCY, _OVERLAP = 10e-6, 0.75
+_FP8_SPEEDUP, _FP8_TRAFFIC = 1.7, 1.7
+"""Of the layers' products, and of their element-wise work, which now also scales, rounds and transposes."""
+_STACKING = 5
+"""How often a scan on a GPU moves each byte that it keeps for the backward pass."""
+_LATENCY = 10e-6
 _RESHARDING = 1.03
 """What each axis within a layer costs in copies and narrower products."""
 
@@ -43,7 +47,12 @@ def step_seconds(work: Workload, hardware: Hardware, setting: Setting) -> Second
 
     # One micro-batch. Few tokens do not fill the matrix units.
     products = 2 * tokens * sum(one.gathered * _passes(work, setting, one.weight) for one in shards)
+    if work.decoder and work.decoder.matmul == "fp8" and chip.platform == "gpu":
+        in_layers = sum(one.gathered * _passes(work, setting, one.weight) for one in shards if one.weight.layers)
+        products -= 2 * tokens * in_layers * (1 - 1 / _FP8_SPEEDUP)
     moved = sum(2 * one.own * (one.weight.itemsize + work.itemsize) for one in shards)
+    if work.decoder:  # The loss reads its float32 logits twice, and writes their gradient.
+        moved += tokens * work.decoder.vocab_size / setting.tensor * (8 + work.itemsize)
     moved += (12 if count > 1 else 4) * sum(one.own for one in trained)
     compute = products / (_rate(work, chip) * _PRODUCTS * tokens / (tokens + 256)) + moved / (chip.memory_gb_s * 1e9)
     more, hideable, exposed = _in_layers(work, hardware, setting, tokens) if work.decoder else (0, 0, 0)
@@ -51,11 +60,23 @@ def step_seconds(work: Workload, hardware: Hardware, setting: Setting) -> Second
     gathered = work.itemsize * sum(one.gathered * (2 + one.weight.is_trained + work.extra_passes) for one in shards)
     pieces = 3 * max(1, *(weight.layers for weight in work.weights))
     hideable += _gather(hardware, setting, ("fsdp", "sequence"), gathered, pieces)
-    exposed += max(hideable - compute, 0) + (1 - _OVERLAP) * min(hideable, compute)
+    exposed += max(hideable - compute, 0) + (1 - _overlap(work, chip, setting)) * min(hideable, compute)
 
     update = sum(one.own * (8 + 2 * one.weight.itemsize + 2 * one.weight.state_itemsize) for one in trained)
     summing = 2 * _gather(hardware, setting, ("data",), 4 * sum(one.own for one in trained), 1)
     return Seconds(count * compute + update / (chip.memory_gb_s * 1e9), count * exposed + summing)
+
+
+def _overlap(work: Workload, chip: Chip, setting: Setting) -> float:
+    """The share of the weights' traffic that runs beside compute, by the schedules of XLA's compiler for GPUs.
+
+    A scan cannot gather across the end of a layer, and no gather can span another collective of the layer's.
+    """
+    if chip.platform != "gpu" or not work.decoder:
+        return 0.75
+    if setting.sequence * setting.tensor > 1:
+        return 0.3 if work.decoder.scan_layers else 0.6
+    return 0.85 if work.decoder.scan_layers else 0.97
 
 
 def _rate(work: Workload, chip: Chip) -> float:
@@ -84,6 +105,9 @@ def _in_layers(work: Workload, hardware: Hardware, setting: Setting, tokens: flo
     attention = 4 * queries * work.keys_seen * tokens * (forwards + 2.5) / (_rate(work, chip) * share)
     stream = layers * tokens * work.itemsize  # For each feature of an activation.
     touched = (3 + (setting.remat != "none")) * (12 * shape.hidden_size + 5 * shape.intermediate_size / setting.tensor)
+    touched *= _FP8_TRAFFIC if shape.matmul == "fp8" else 1
+    if shape.scan_layers and chip.platform == "gpu":
+        touched += _STACKING * bytes_per_token(work, chip.platform, setting)[0] / work.itemsize
     sums = 2 * forwards + 2
     exposed = 2 * _gather(hardware, setting, ("tensor",), sums * stream * shape.hidden_size, sums * layers)
     exposed += _gather(hardware, setting, ("sequence",), (forwards + 1) * stream * 2 * (queries + keys), 8 * layers)
