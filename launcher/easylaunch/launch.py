@@ -23,6 +23,7 @@ from easylaunch.errors import ConfigError, DataError, Error, RunError, UsageErro
 from easylaunch.idle import idle_keys
 from easylaunch.loading import resolve, resolve_run
 from easylaunch.parallel.agreement import check_config, check_same, check_storage
+from easylaunch.parallel.backend import require_accelerator
 from easylaunch.parallel.hosts import Alert, Ended, Hosts
 from easylaunch.parallel.job import Job
 from easylaunch.reporting.log import Log
@@ -173,6 +174,7 @@ def _finished(visit: Visit, context: Context) -> Result:
 
 
 def _train(visit: Visit, context: Context, job: Job, signals: Signals, clock: Clock) -> Result:
+    require_accelerator()
     if not visit.checkpoint():
         if step := (visit.previous or {}).get("step"):
             advice = "Restore them, or start again with `train --overwrite`."

@@ -16,6 +16,7 @@ from easylaunch.errors import ConfigError
 from easylaunch.loading import resolve, resolve_run
 from easylaunch.parallel.agreement import check_config
 from easylaunch.parallel.job import Job
+from easylaunch.parallel.machine import idle_accelerator
 from easylaunch.reporting.log import Log
 from easylaunch.runs.checkpoints import Saved, find_checkpoint
 from easylaunch.schema import Config
@@ -43,6 +44,8 @@ def score(
 
 def _score(resolved: Resolved[Config], saved: Saved | None, own: bool) -> dict[str, float]:
     """`own`: the checkpoint is that of the config's run, so its tokenizer and its hooks' weights count."""
+    import jax
+
     from easylaunch.training import assembly, building
     from easylaunch.training.clock import Clock
     from easylaunch.training.restoring import restore_hooks
@@ -58,6 +61,8 @@ def _score(resolved: Resolved[Config], saved: Saved | None, own: bool) -> dict[s
         check_config(job.hosts, config, step=saved and saved.step)
         for notice in resolved.notices:
             log.info(notice)
+        if idle := idle_accelerator(jax.default_backend()):
+            log.warning(idle)
         context = Context(config, log, training=False, pin=record.get("base"), hosts=job.hosts)
         context.revisions |= record.get("revisions", {})
         if saved:
@@ -69,6 +74,7 @@ def _score(resolved: Resolved[Config], saved: Saved | None, own: bool) -> dict[s
         compiler, objective = building.create_compiler(context, clock), config.objective.create(context)
         assembly.check_hosts(context, data)
         weights = load_weights(context, saved)
+        job.hosts.share("weights")  # The first collective does not wait long for a host whose disk is slow.
 
         def start() -> Any:
             if not own:

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 from easylaunch.cli.arguments import Layers
 from easylaunch.context import Context
+from easylaunch.diagnosis.startup import tpu_startup_problem
+from easylaunch.errors import UsageError
+from easylaunch.parallel.backend import start_backend
+from easylaunch.parallel.machine import attached
 from easylaunch.reporting.log import Log
 
 
@@ -17,9 +21,17 @@ class Doctor:
 
     def __call__(self) -> int:
         config = self.layers.resolve().config
+        if attached() == "tpu" and (problem := tpu_startup_problem()):
+            print(f"PROBLEM   {problem}")
+            return 1
         from easylaunch.diagnosis import doctor
         from easylaunch.training.assembly import on_devices
 
+        try:
+            start_backend()
+        except UsageError as error:
+            print(f"PROBLEM   {error}")
+            return 1
         with Log(config.log.progress, config.debug) as log, on_devices():
             sound = doctor.examine(Context(config, log))
             if self.tune and sound:

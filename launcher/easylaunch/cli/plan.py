@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from easylaunch.cli.arguments import Layers
-from easylaunch.cli.process import keep_to_cpu
+from easylaunch.cli.process import keep_to_cpu, keep_to_this_host
 from easylaunch.errors import ConfigError, UsageError
 from easylaunch.parallel.chips import hardware_named
 
@@ -39,7 +39,9 @@ class Plan:
         hardware = hardware_named(name, os.environ | getattr(submit, "env", {})) if name else None
         if hardware:
             keep_to_cpu(for_compilers=self.compile)
-        elif getattr(submit, "is_elsewhere", False):
+        else:
+            keep_to_this_host()
+        if not hardware and getattr(submit, "is_elsewhere", False):
             print("warning: [submit] does not say what hardware it has, so this is for this machine.", file=sys.stderr)
         from easylaunch.config.code import importable
         from easylaunch.planning import absent, plan, showing

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from easylaunch.parallel.flags import environment_for, environment_for_compilers
-from easylaunch.parallel.machine import attached
+from easylaunch.parallel.machine import attached, single_host_tpu_environment
 
 _COMPUTING = {"train", "resume", "task", "eval", "doctor", "generate", "serve"}
+_ON_ONE_HOST = {"doctor", "generate", "serve"}
 
 
 def _unraisable(event: Any) -> None:
@@ -63,6 +64,12 @@ def keep_to_cpu(for_compilers: bool = False) -> None:
     jax.config.update("jax_platforms", "cpu")
 
 
+def keep_to_this_host() -> None:
+    """For a command that joins no other process. On one worker of a TPU slice, JAX would wait for the rest."""
+    if attached() == "tpu":
+        os.environ.update(single_host_tpu_environment(os.environ))
+
+
 def run() -> int:
     accelerator = attached()
     computes = bool(_COMPUTING & {*sys.argv[1:2]}) and not {"-h", "--help"} & {*sys.argv}
@@ -80,5 +87,7 @@ def run() -> int:
             os.dup2(2, 1)
     if sys.argv[1:2] == ["export"]:  # It needs no accelerator, and one host of a TPU slice cannot start its own alone.
         os.environ["JAX_PLATFORMS"] = "cpu"
+    if _ON_ONE_HOST & {*sys.argv[1:2]}:
+        keep_to_this_host()
     os.environ.update(environment_for(accelerator, os.environ))
     return main()

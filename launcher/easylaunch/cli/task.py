@@ -8,7 +8,9 @@ from easylaunch.cli.arguments import Layers, Positional
 from easylaunch.cli.train import conclude
 from easylaunch.config.tree import with_value
 from easylaunch.errors import JOB_VARIABLE, UsageError
+from easylaunch.jobs.settings import Submit
 from easylaunch.loading import resolve_saved
+from easylaunch.parallel.machine import ACCELERATOR_VARIABLE
 from easylaunch.parallel.membership import gpus_of, visible_gpus
 from easylaunch.runs.folder import RunFolder
 
@@ -36,6 +38,8 @@ class Task:
         resolved = resolve_saved(folder, order["recipes"], self.layers.files, self.layers.flags, overrides)
         resolved.config = with_value(resolved.config, ("run_dir",), order["run_dir"])
         resolved.recipes += [str(folder.path / name) for name in order["recipes"]]
+        if isinstance(submit := resolved.config.submit, Submit) and (platform := submit.accelerator_platform()):
+            os.environ[ACCELERATOR_VARIABLE] = platform
         from easylaunch.launch import launch
 
         replaces = order.get("replaces")

@@ -1,11 +1,15 @@
 """Finds a data set on the hub, at one commit."""
 
 import contextlib
+import os
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from easylaunch.errors import DataError, Error, StorageError, first_line
+from easylaunch.parallel.once import once_per_job
+
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -29,11 +33,24 @@ def _loading(name: str, key: str) -> Iterator[None]:
         raise DataError(f"{key}: {name} is no file here, and no hub data set that loads ({reason})") from error
 
 
+def _pin(name: str, revision: str | None) -> str:
+    return f"{name}@{revision or 'main'}"
+
+
+def _ask_once(what: str, name: str, revisions: dict[str, str], which: dict[str, str | None], ask: Callable[[], T]) -> T:
+    """One process of the job calls `ask`. The others take its answer, and the commit that it has found."""
+    pin = _pin(name, which.get("revision"))
+    answer, commit = once_per_job([what, pin, which.get("subset")], lambda: (ask(), revisions.get(pin)))
+    if commit:
+        revisions[pin] = commit
+    return answer
+
+
 def _builder(name: str, revisions: dict[str, str], subset: str | None = None, revision: str | None = None) -> Any:
     """The commit is noted in `revisions`, or taken from there. So a later commit does not stop a resume."""
     import datasets
 
-    pin = f"{name}@{revision or 'main'}"
+    pin = _pin(name, revision)
     builder = datasets.load_dataset_builder(name, subset, revision=revisions.get(pin, revision))
     for files in (builder.config.data_files or {}).values():
         if commit := re.search(r"@([0-9a-f]{40})/", "".join(files[:1])):
@@ -42,14 +59,40 @@ def _builder(name: str, revisions: dict[str, str], subset: str | None = None, re
 
 
 def whole(name: str, key: str, revisions: dict[str, str], **which: str | None) -> Any:
-    """All of its splits."""
-    with _loading(name, key):
-        builder = _builder(name, revisions, **which)
-        builder.download_and_prepare()
-        return builder.as_dataset()
+    """All of its splits. A process whose disk has the Arrow files that another has made needs no request."""
+    loaded = []
+
+    def load() -> dict[str, Any]:
+        with _loading(name, key):
+            builder = _builder(name, revisions, **which)
+            builder.download_and_prepare()
+            loaded.append(builder.as_dataset())
+        return {
+            str(split): {"files": [one["filename"] for one in rows.cache_files], "fingerprint": rows._fingerprint}
+            for split, rows in loaded[0].items()
+        }
+
+    splits = _ask_once("data set", name, revisions, which, load)
+    if not loaded and all(one["files"] and all(map(os.path.isfile, one["files"])) for one in splits.values()):
+        return {split: _from_arrow_files(**one) for split, one in splits.items()}
+    if not loaded:
+        load()
+    return loaded[0]
+
+
+def _from_arrow_files(files: list[str], fingerprint: str) -> Any:
+    import datasets
+    from datasets.table import MemoryMappedTable, concat_tables
+
+    return datasets.Dataset(concat_tables([MemoryMappedTable.from_file(one) for one in files]), fingerprint=fingerprint)
 
 
 def files_of(name: str, key: str, split: str, revisions: dict[str, str], **which: str | None) -> list[str]:
+    """Listing a large data set takes hundreds of requests, so one process of the job does it."""
+    return _ask_once(f"files of {split}", name, revisions, which, lambda: _list(name, key, split, revisions, **which))
+
+
+def _list(name: str, key: str, split: str, revisions: dict[str, str], **which: str | None) -> list[str]:
     """For our own readers, which know nothing of the options that a data set may give those of `datasets`."""
     with _loading(name, key):
         builder = _builder(name, revisions, **which)

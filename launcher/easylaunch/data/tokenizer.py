@@ -1,5 +1,6 @@
 """The text encoder: bytes, or any Hugging Face tokenizer."""
 
+import base64
 import hashlib
 import json
 import logging
@@ -7,6 +8,7 @@ import os
 import re
 import tempfile
 import warnings
+import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +20,7 @@ from easylaunch.caches import scratch_root
 from easylaunch.config.units import is_url
 from easylaunch.data.settings import BYTES_SIZE
 from easylaunch.errors import DataError, first_line
+from easylaunch.parallel.once import has_peers, once_per_job
 from easylaunch.storage import Remote
 
 _TEMPLATE = "chat_template.jinja"
@@ -184,6 +187,29 @@ def load_tokenizer(name: str, revision: str | None = None, key: str = "data.toke
         raise DataError(f"{key}: there is no folder {name}. Give bytes, a hub id or a tokenizer's folder.")
     if os.path.isabs(name) and os.listdir(name) == [_TEMPLATE]:
         return Bytes(Path(name, _TEMPLATE).read_bytes().decode())
+    if has_peers() and not os.path.isdir(name):
+        return _from_one_process(name, revision, key)
+    return _load(name, revision, key)
+
+
+def _from_one_process(name: str, revision: str | None, key: str) -> Tokenizer:
+    """One process of the job fetches it from the hub, and sends the others its files."""
+
+    def packed_files() -> dict[str, str]:
+        with tempfile.TemporaryDirectory(dir=scratch_root()) as saved:
+            _load(name, revision, key).save(Path(saved))
+            files = {str(file.relative_to(saved)): file for file in Path(saved).rglob("*") if file.is_file()}
+            return {one: base64.b64encode(zlib.compress(file.read_bytes(), 1)).decode() for one, file in files.items()}
+
+    packed = once_per_job(["tokenizer", name, revision], packed_files)
+    folder = Path(tempfile.mkdtemp(dir=scratch_root()))
+    for file in filter(_ITS_FILES.fullmatch, packed):
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_bytes(zlib.decompress(base64.b64decode(packed[file])))
+    return _load(str(folder), None, key)
+
+
+def _load(name: str, revision: str | None, key: str) -> Tokenizer:
     try:
         tokenizer = HuggingFace(_pretrained(name, revision))
         # With no vocabulary file, transformers builds a tokenizer of special tokens alone.

@@ -12,7 +12,7 @@ from easylaunch.models import tuning
 from easylaunch.models.attention import needs_of
 from easylaunch.models.attention_choice import case_of
 from easylaunch.models.settings import Transformer
-from easylaunch.parallel.machine import idle_accelerator
+from easylaunch.parallel.machine import attached, idle_accelerator, nvidia_driver
 from easylaunch.parallel.pieces import batch_devices
 from easylaunch.runs.provenance import versions
 from easylaunch.training import assembly, building
@@ -21,6 +21,10 @@ from easylaunch.training import assembly, building
 def examine(context: Context) -> bool:
     """Whether all is well."""
     print("versions  " + ", ".join(f"{name} {version}" for name, version in versions().items()))
+    if attached() == "gpu" and (driver := nvidia_driver()):
+        print(f"driver    NVIDIA {driver}")
+    if jax.default_backend() == "tpu":
+        print("hosts     This one alone. Run doctor on each worker of a slice to check all its chips.")
     for device in jax.devices():
         limit = (device.memory_stats() or {}).get("bytes_limit")
         print(f"device {device.id:<3}{device.device_kind}" + (f", {limit / 2**30:.1f} GiB for JAX" if limit else ""))

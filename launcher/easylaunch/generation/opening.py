@@ -19,6 +19,7 @@ from easylaunch.implied import entries, last_given
 from easylaunch.loading import resolve, resolve_run
 from easylaunch.models.settings import KINDS, Network, Transformer, VisionLanguage
 from easylaunch.models.settings.recurrent import Recurrent
+from easylaunch.parallel.backend import start_backend
 from easylaunch.parallel.settings import AXES
 from easylaunch.reporting.log import Log
 from easylaunch.runs.checkpoints import Saved, find_checkpoint, run_folder_of
@@ -137,6 +138,7 @@ def _opened(source: Source, log: Log) -> Iterator[tuple[Context, "Compiler"]]:
     from easylaunch.training import building
     from easylaunch.training.clock import Clock
 
+    start_backend()
     saved, config = source.saved, source.resolved.config
     record = saved.folder.record() or {} if saved else {}
     with importable(source.resolved), explaining_memory():

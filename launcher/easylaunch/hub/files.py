@@ -8,6 +8,7 @@ from easylaunch.caches import cache_root
 from easylaunch.config.units import is_url, shown_path
 from easylaunch.decoding import from_json, read_text
 from easylaunch.errors import ConfigError, StorageError, first_line
+from easylaunch.parallel.once import once_per_job
 from easylaunch.storage import Remote
 
 KEY = "model.pretrained"
@@ -35,6 +36,18 @@ class ModelFiles:
                 return remote.download(cache_root()) if remote.about() else None
             except OSError as error:
                 raise ConfigError(f"{KEY}: {remote.url} cannot be fetched: {error.strerror}.") from None
+        fetched: list[Path | None] = []
+
+        def commit_of_file() -> str | None:
+            fetched.append(self._download(file))
+            return self.revision if fetched[0] else None
+
+        if not (commit := once_per_job(["model file", self.name, self.revision, file], commit_of_file)):
+            return None
+        self.revision = commit  # With a commit, a file that is in this host's cache needs no request.
+        return fetched[0] if fetched else self._download(file)
+
+    def _download(self, file: str) -> Path | None:
         import huggingface_hub as hub
         from huggingface_hub import errors
 

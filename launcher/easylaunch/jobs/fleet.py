@@ -132,7 +132,7 @@ class Fleet(Target):
         flags += shell.meeting(job, len(self.process_names()), '"$easylaunch_process"')
         head = [f"directory={quote(job.order['directory'])}", f"easylaunch_processes=({join(map(str, processes))})"]
         if python is None:
-            return shell.script(job, head, [shell.install(job, self.extras)], flags, ["install", "host"])
+            return shell.script(job, head, [shell.install(job, self.extras)], flags, ["cuda", "install", "host"])
         if self.shares_disk:
             return shell.script(job, head, [shell.use(python)], flags, ["host"])
         unpack = 'easylaunch_unpack "$easylaunch_attempt/package"'

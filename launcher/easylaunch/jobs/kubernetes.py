@@ -20,6 +20,8 @@ from easylaunch.jobs.target import RESTARTED, Standing, Target, client, is_under
 _LABEL, _INDEX = "easylaunch/job", "batch.kubernetes.io/job-completion-index"
 _MOUNT, _SCRIPT, _PORT = "/easylaunch", "task.sh", 8476
 _CONFIG_MAP_BYTES = 2**20
+_RESTARTED = [status for status in RESTARTED if status != 137]
+"""A failure policy cannot ask for OOMKilled. But a pod that is killed without being evicted is out of memory."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -36,8 +38,23 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
+def _extended(ours: Any, theirs: Any) -> Any:
+    """Tables are merged and lists are joined. Any other value of the user's replaces ours."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | {key: _extended(ours.get(key), value) for key, value in theirs.items()}
+    if isinstance(ours, list) and isinstance(theirs, list | tuple):
+        return [*ours, *theirs]
+    return theirs
+
+
+def _is_out_of_memory(pod_status: dict[str, Any]) -> bool:
+    endings = (one["state"].get("terminated", {}) for one in pod_status.get("containerStatuses", []))
+    return any(ending.get("reason") == "OOMKilled" for ending in endings)
+
+
 class KubernetesJob(Target):
     shares_disk = False
+    memory_advice = 'Ask for more in submit.resources, as in memory = "512Gi".'
     settings: Kubernetes
 
     def check(self, paths: Mapping[str, list[str]]) -> None:
@@ -89,7 +106,7 @@ class KubernetesJob(Target):
             "subdomain": name,
             "terminationGracePeriodSeconds": math.ceil(seconds(settings.grace)),
             "nodeSelector": settings.node_selector,
-            "containers": [container],
+            "containers": [_extended(container, settings.container)],
             "volumes": [{"name": f"volume-{index}", **source} for index, source in enumerate(volumes.values())],
             **settings.pod,
         }
@@ -120,7 +137,7 @@ class KubernetesJob(Target):
                     {"action": "Count", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
                     {
                         "action": "FailJob",
-                        "onExitCodes": {"containerName": "train", "operator": "NotIn", "values": list(RESTARTED)},
+                        "onExitCodes": {"containerName": "train", "operator": "NotIn", "values": _RESTARTED},
                     },
                 ]
             },
@@ -190,7 +207,10 @@ class KubernetesJob(Target):
             return Standing("cancelled", "Its Job has been deleted.", is_ending=job is not None)
         if failure := ends.get("Failed") or ends.get("FailureTarget"):
             if failure["reason"] == "PodFailurePolicy":
-                return Standing("failed", failure["message"], is_ending="Failed" not in ends)
+                note = failure["message"]
+                if any(map(_is_out_of_memory, pods)):
+                    note = f"A pod ran out of host memory (RAM), and was killed. {self.memory_advice}"
+                return Standing("failed", note, is_ending="Failed" not in ends)
             return Standing("stopped", "submit.max_restarts is used up.", is_ending="Failed" not in ends)
         if "Complete" in ends:
             return Standing("finished")

@@ -1,5 +1,7 @@
 """The settings of each place that a job can be submitted to."""
 
+import math
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from easylaunch.config.fields import Convert, OneOf, Settings
 from easylaunch.config.units import Count, Duration, Natural, seconds
 from easylaunch.parallel.chips import CHIPS, Hardware, chip_named
+from easylaunch.parallel.machine import has_usable_gpu
 
 if TYPE_CHECKING:
     from easylaunch.jobs.submission import Submission
@@ -73,6 +76,10 @@ class Submit(Settings):
     def hardware(self) -> str | None:
         """As `plan --target` takes it, if the keys tell."""
         return None
+
+    def accelerator_platform(self) -> str | None:
+        """gpu or tpu, if the job is given any. It is asked on the job's own hosts, whose GPUs it has by default."""
+        return "gpu" if has_usable_gpu(os.environ) else None
 
     def problems(self) -> Iterator[str]:
         for name in self.env:
@@ -149,7 +156,7 @@ class Slurm(Submit):
     processes_per_node: Count = 1
     """Processes on each. They split its GPUs."""
     cpus_per_task: Count | None = None
-    """Cores for each process. Many clusters give one unless asked."""
+    """Cores for each process. By default 8 for each GPU, or the GPUs' share of the node if that is less."""
     time: Duration | None = None
     """The limit of each allocation; the job is requeued until the run is done. By default the partition's."""
     grace: Duration | None = None  # type: ignore[assignment]
@@ -164,6 +171,32 @@ class Slurm(Submit):
     @property
     def hardware(self) -> str | None:
         return f"{self.gpu_kind}:{self.gpus_per_node}x{self.nodes}" if self.gpu_kind and self.gpus_per_node else None
+
+    def directive(self, option: str) -> str | None:
+        """The last value that `directives` gives an option such as --mem or -c. It is empty if the option has none."""
+        value = r"(?:[=\s]+(?!-)|(?=\s|$))" if option.startswith("--") else r"\s*"
+        found = re.findall(rf"(?:^|\s){option}{value}(\S*)", " ".join(self.directives))
+        return found[-1].strip("\"'") if found else None
+
+    @property
+    def gpu_count(self) -> int:
+        """On each node. Many clusters want GPUs to be asked for in a directive, such as --gres=gpu:h100:4."""
+
+        def count(requests: str | None) -> int:
+            numbers = (request.rpartition(":")[2] for request in (requests or "").split(",") if request)
+            return sum(int(number) if number.isdecimal() else 1 for number in numbers)
+
+        gres = [request for request in (self.directive("--gres") or "").split(",") if request.split(":")[0] == "gpu"]
+        return (
+            count(self.directive("--gpus-per-node"))
+            or self.gpus_per_node
+            or count(",".join(gres))
+            or count(self.directive("--gpus-per-task")) * self.processes_per_node
+            or math.ceil(count(self.directive("--gpus") or self.directive("-G")) / self.nodes)
+        )
+
+    def accelerator_platform(self) -> str | None:
+        return "gpu" if self.gpu_count else None
 
     def derived(self) -> dict[str, Any]:
         return {"grace": min(300.0, seconds(self.time) / 4) if self.time else 300.0}
@@ -225,6 +258,9 @@ class TpuVm(Submit):
     def hardware(self) -> str | None:
         return self.accelerator if chip_named((self.accelerator or "").rpartition("-")[0]) else None
 
+    def accelerator_platform(self) -> str | None:
+        return "tpu"
+
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         if self.packages and self.python:
@@ -254,7 +290,7 @@ class Kubernetes(Submit):
     tpus_per_node: Natural = 0
     """google.com/tpu for each."""
     resources: dict[str, str] = field(default_factory=dict)
-    """Further requests and limits of each pod, such as cpu and memory."""
+    """Further requests and limits of each pod, such as cpu, memory and RDMA devices."""
     node_selector: dict[str, str] = field(default_factory=dict)
     """Labels that a node must have."""
     volumes: dict[str, str | dict[str, Any]] = field(default_factory=dict)
@@ -273,6 +309,8 @@ class Kubernetes(Submit):
     """Of the pods."""
     pod: dict[str, Any] = field(default_factory=dict)
     """Further fields of the pod's spec, such as tolerations and serviceAccountName."""
+    container: dict[str, Any] = field(default_factory=dict)
+    """Further fields of the container, such as securityContext. Lists and tables are added to those of submit."""
 
     @property
     def hardware(self) -> str | None:
@@ -281,15 +319,38 @@ class Kubernetes(Submit):
             return str(Hardware(CHIPS[tpu], self.nodes * self.tpus_per_node, 1, 0))
         return f"{self.gpu_kind}:{self.gpus_per_node}x{self.nodes}" if self.gpu_kind and self.gpus_per_node else None
 
+    def accelerator_platform(self) -> str | None:
+        if self.tpus_per_node or "google.com/tpu" in self.resources:
+            return "tpu"
+        has_gpus = any(re.match(r"nvidia\.com/(gpu|mig)", name) for name in self.resources)
+        return "gpu" if self.gpus_per_node or has_gpus else None
+
     def problems(self) -> Iterator[str]:
         yield from super().problems()
+        yield from self._container_problems()
         if self.gpus_per_node and self.tpus_per_node:
             yield "gpus_per_node and submit.tpus_per_node are both set. Keep one."
         for path in self.volumes:
             if not path.startswith("/"):
                 yield f"volumes has the mount path {path!r}. Start it with /."
         for key in self.pod.keys() & {"containers", "volumes", "restartPolicy", "subdomain", "hostname"}:
-            yield f"pod has {key}, which submit writes itself. Use the keys of [submit]."
+            where = "submit.container" if key == "containers" else "the keys of [submit]"
+            yield f"pod has {key}, which submit writes itself. Use {where}."
+
+    def _container_problems(self) -> Iterator[str]:
+        for key in sorted(self.container.keys() & {"name", "image", "command", "args"}):
+            yield f"container has {key}, which submit writes itself. Use submit.image, submit.setup or submit.python."
+        for key in ("env", "ports", "volumeMounts"):
+            items = self.container.get(key, [])
+            if not isinstance(items, list | tuple) or not all(isinstance(item, dict) for item in items):
+                yield f"container has {key}, which must be a list of tables. Write it as in a pod's manifest."
+            elif key == "env":
+                for name in (str(item.get("name")) for item in items if "value" in item):
+                    if _SECRET.search(name) or name in self.secrets:
+                        yield f"container would write {name} into manifests and configs. Name it in submit.secrets."
+        resources = self.container.get("resources", {})
+        if not isinstance(resources, dict) or resources.keys() - {"requests", "limits", "claims"}:
+            yield "container has resources, which takes requests, limits and claims. Or use submit.resources."
 
     def create(self, submission: "Submission") -> "Target":
         from easylaunch.jobs.kubernetes import KubernetesJob

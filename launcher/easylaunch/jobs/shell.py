@@ -23,8 +23,9 @@ def script(submission: Submission, head: list[str], python: list[str], flags: li
             f'eval {quote(command)} || easylaunch_fail "command {number} of submit.setup has exited with $?."'
         )
     train = " \\\n    ".join(['exec "$easylaunch_python" -m easylaunch task "$easylaunch_files"', *flags])
+    head = [*head, f"easylaunch_memory_advice={quote(submission.target.memory_advice)}"]
     own = [_function("prepare", prepare + python), _function("train", [train])]
-    return "\n".join(["\n".join(["#!/bin/bash", *head, ""]), *own, *map(part, ["python", *parts])])
+    return "\n".join(["\n".join(["#!/bin/bash", *head, ""]), *own, *map(part, ["python", "supervise", *parts])])
 
 
 def use(python: str) -> str:

@@ -1,5 +1,6 @@
 """A job as a batch script, which requeues itself for as long as the run asks to go on."""
 
+import contextlib
 import math
 import os
 import re
@@ -9,8 +10,10 @@ from pathlib import Path
 from shlex import quote
 
 from easylaunch.config.units import seconds
+from easylaunch.errors import SubmitError
 from easylaunch.jobs import shell
 from easylaunch.jobs.settings import Slurm
+from easylaunch.jobs.slurm_resources import Resources, fit_to_cluster, sbatch_options, wanted_resources
 from easylaunch.jobs.submission import CANCELLED, LOGS, log_names
 from easylaunch.jobs.target import RESTARTED, Standing, Target, client, verdict
 from easylaunch.runs.folder import JOB, RunFolder
@@ -31,7 +34,7 @@ def _directive(name: str, value: object) -> str:
     return f"--{name}={text}" if quote(text) == text else f'--{name}="{escaped}"'
 
 
-_VARIABLES = {"time": "TIMELIMIT"}
+_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
 """What follows SBATCH_, where that is not the option's own name."""
 
 
@@ -48,6 +51,7 @@ def _environment(directives: Iterable[str] = ()) -> dict[str, str]:
 
 class SlurmJob(Target):
     has_queue = True
+    memory_advice = 'Ask for more in submit.directives, as in "--mem=500G", or with "--mem=0" for all that a node has.'
     settings: Slurm
 
     @cached_property
@@ -62,7 +66,7 @@ class SlurmJob(Target):
     def _job_name(self) -> str:
         return str(self.submission.order.get("lane") or self.submission.name)
 
-    def _directives(self) -> list[str]:
+    def _directives(self, resources: Resources) -> list[str]:
         settings = self.settings
         minutes = settings.time and math.ceil(seconds(settings.time) / 60)
         values = {
@@ -78,7 +82,7 @@ class SlurmJob(Target):
             "dependency": self.submission.order.get("lane") and "singleton",
             "export": "ALL",
             "output": "/dev/null",  # Slurm reads a path as a pattern, so the script opens its own log.
-        }
+        } | sbatch_options(resources, settings)
         return [
             *(_directive(name, value) for name, value in values.items() if value),
             "--requeue",
@@ -86,6 +90,9 @@ class SlurmJob(Target):
         ]
 
     def preview(self) -> str:
+        return self._script(wanted_resources(self.settings, os.environ))
+
+    def _script(self, resources: Resources) -> str:
         settings, job = self.settings, self.submission
         values = {
             "export easylaunch_files": self._files.location,
@@ -94,7 +101,7 @@ class SlurmJob(Target):
             "max_restarts": str(settings.max_restarts),
             "restarted": " ".join(map(str, RESTARTED)),
         }
-        head = [f"#SBATCH {directive}" for directive in self._directives()]
+        head = [f"#SBATCH {directive}" for directive in self._directives(resources)]
         head += ["", *(f"{name}={quote(value)}" for name, value in values.items())]
         python = shell.use(settings.python or job.order["python"])
         return shell.script(job, head, [python], shell.meeting(job, count, None), ["slurm"])
@@ -107,12 +114,30 @@ class SlurmJob(Target):
             for name, content in job.files.items():
                 self._files.write(name, content)
         (self._files.path / LOGS).mkdir(exist_ok=True)
-        answer = client(
-            ["sbatch", "--parsable"], os.fsencode(self.preview()), environment=_environment(self._directives())
-        )
+        resources = self._default_resources()
+        answer = self._sbatch("--parsable", resources)
         number, _, cluster = answer.decode().strip().splitlines()[-1].partition(";")
         job.update(id=number, cluster=cluster or None)
+        if chosen := " ".join(_directive(*option) for option in sbatch_options(resources, self.settings).items()):
+            return f"Submitted Slurm job {number}, with {chosen}. submit.cpus_per_task and directives override that."
         return f"Submitted Slurm job {number}."
+
+    def _sbatch(self, flag: str, resources: Resources) -> bytes:
+        script, environment = os.fsencode(self._script(resources)), _environment(self._directives(resources))
+        return client(["sbatch", flag], script, environment=environment)
+
+    def _default_resources(self) -> Resources:
+        """Some clusters refuse any request for memory, or cap the cores. A default must not get a job refused."""
+        wanted = wanted_resources(self.settings, os.environ)
+        if not any(wanted):
+            return wanted
+        with contextlib.suppress(SubmitError):
+            wanted = fit_to_cluster(wanted, self.settings, os.environ, self._ask)
+        for resources in dict.fromkeys([wanted, wanted._replace(gib=None), Resources(None, None)]):
+            with contextlib.suppress(SubmitError):
+                self._sbatch("--test-only", resources)
+                return resources
+        return wanted  # The fault is something else, which the submission itself will report.
 
     def _ask(self, program: str, *arguments: str) -> str:
         cluster = self.submission.state().get("cluster")
@@ -137,6 +162,8 @@ class SlurmJob(Target):
         exits = [f"{LOGS}/{last}-{process}.exit" for process in range(len(self.process_names()))]
         ending = verdict(int(self._files.read(name) or 137) if self._files.has(name) else None for name in exits)
         note = (self.log(None).decode(errors="replace").strip().splitlines() or [""])[-1]
+        if state == "OUT_OF_MEMORY":
+            return Standing("failed", f"Slurm: the job ran out of host memory (RAM). {self.memory_advice}")
         if state == "FAILED" and last is None:
             ending, note = "failed", note or f"It left no log. Check that the nodes can write to {self._files}."
         if ending != "failed" and _ENDS.get(state) in ("cancelled", "stopped"):

@@ -43,6 +43,8 @@ class Target(ABC):
     at_once = 4
     """How many runs of a sweep it runs at once, by default."""
     most_at_once: int | None = None
+    memory_advice: ClassVar = "A save needs room for the host's share of the state. Use more hosts, or larger ones."
+    """What to do when a process is killed for lack of host memory."""
 
     def __init__(self, settings: Any, submission: "Submission") -> None:
         self.settings, self.submission = settings, submission

@@ -34,7 +34,13 @@ def timed_flops() -> float:
 
 def peak_device_bytes() -> int | None:
     """Of the fullest local device. A CPU keeps no count."""
-    return max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices()) or None
+    return max(_peak_bytes(device.memory_stats() or {}) for device in jax.local_devices()) or None
+
+
+def _peak_bytes(stats: dict[str, int]) -> int:
+    """A TPU counts arrays as in use, but a program's temporaries as reserved. A GPU counts both as in use."""
+    during_a_step = stats.get("bytes_in_use", 0) + stats.get("peak_bytes_reserved", 0)
+    return max(stats.get("peak_bytes_in_use", 0), during_a_step)
 
 
 def peak_host_bytes() -> int:

@@ -77,6 +77,28 @@ class Hosts:
             self._client.key_value_delete(f"{self._root}/{topic}/{number - 1}/")
         return [values[index] for index in range(self.count)]
 
+    def once(self, key: str, compute: Callable[[], T]) -> T:
+        """The first process to come with `key` calls `compute`, and those that come later get its result, as JSON.
+
+        Unlike `share`, it waits for no process to come. If `compute` raises, the others each call it too.
+        """
+        if self.count == 1:
+            return compute()
+        if int(self._client.key_value_increment(f"{self._root}/once/{key}/claims", 1)) == 1:
+            results: list[T] = []
+            try:
+                results.append(compute())
+            finally:
+                self.post(f"once/{key}/result", results)
+            return results[0]
+        pause = 0.001
+        while not (posted := self.posted(f"once/{key}/result")):
+            if self.alert:
+                raise Ended(self.alert)
+            time.sleep(pause := min(pause * 1.5, 0.2))
+        (results,) = posted.values()
+        return results[0] if results else compute()
+
     def raise_alert(self, alert: Alert) -> None:
         if self._client and not self.alert:
             with contextlib.suppress(RuntimeError):  # Another came first, or the coordinator is gone.

@@ -17,9 +17,11 @@ from typing import Any, NoReturn, Self
 from easylaunch.caches import clear_scratch
 from easylaunch.config.units import seconds
 from easylaunch.errors import Error, outage_status
+from easylaunch.parallel.backend import start_backend
 from easylaunch.parallel.hosts import Alert, Ended, Hosts
-from easylaunch.parallel.joining import join, joined_state
+from easylaunch.parallel.joining import join, joined_state, without_grpc_proxy
 from easylaunch.parallel.membership import membership
+from easylaunch.parallel.once import sharing_answers
 from easylaunch.parallel.settings import Distributed
 from easylaunch.reporting.log import Log
 
@@ -40,6 +42,7 @@ class Job:
         self._beats: dict[int, tuple[Any, float]] = {}
         self._all_came = False
         self._done, self._left = threading.Event(), threading.Event()
+        self._scope = contextlib.ExitStack()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
     def __enter__(self) -> Self:
@@ -54,7 +57,20 @@ class Job:
         self.hosts = Hosts(joined_state())
         self.log.is_quiet = not self.hosts.is_first
         self._thread.start()
+        self._scope.enter_context(sharing_answers(self.hosts))
+        try:
+            if self.hosts.count > 1:
+                self._start_backends()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
         return self
+
+    def _start_backends(self) -> None:
+        """A back end that starts waits only two minutes for the other processes. So all start it before other work."""
+        self.hosts.share("backend")
+        with without_grpc_proxy(), self.watching(lambda: "starting"):  # TPU workers reach each other by gRPC too.
+            start_backend()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
@@ -63,6 +79,7 @@ class Job:
             elif error is not None:
                 self.fail(error)
         finally:
+            self._scope.close()
             self._left.set() if self.hosts.alert and self.hosts.count > 1 else self._done.set()
             self._thread.join()
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import ipaddress
+import os
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -32,6 +33,23 @@ def is_first_process() -> bool:
     return not getattr(joined_state(), "process_id", 0)
 
 
+@contextlib.contextmanager
+def without_grpc_proxy() -> Iterator[None]:
+    """gRPC would send the connections between hosts through https_proxy, which is for reaching the internet.
+
+    It reads the variables as a connection is set up. Only gRPC knows grpc_proxy, and an empty one overrides the others.
+    """
+    theirs = os.environ.get("grpc_proxy")  # noqa: SIM112  gRPC reads only the lower case.
+    os.environ.update(grpc_proxy="")
+    try:
+        yield
+    finally:
+        if theirs is None:
+            os.environ.pop("grpc_proxy", None)
+        else:
+            os.environ.update(grpc_proxy=theirs)
+
+
 def join(member: Membership, settings: Distributed, say: Callable[[str], None], stuck: threading.Event) -> None:
     """`stuck` is set for as long as JAX waits for the others. A process cannot exit normally from there."""
     import jax
@@ -51,9 +69,10 @@ def join(member: Membership, settings: Distributed, say: Callable[[str], None], 
     joined: Future[None] = Future()
 
     def initialize() -> None:
-        # JAX's own handler would swallow SIGTERM.
-        theirs = jax.config.jax_enable_preemption_service  # type: ignore[attr-defined]
-        jax.config.update("jax_enable_preemption_service", False)
+        # JAX's own handler would swallow SIGTERM, and its warning about proxies does not apply.
+        theirs = {name: jax.config.values[name] for name in ("jax_enable_preemption_service", "jax_check_proxy_envs")}
+        for name in theirs:
+            jax.config.update(name, False)
         try:
             jax.distributed.initialize(
                 member.coordinator,
@@ -70,11 +89,13 @@ def join(member: Membership, settings: Distributed, say: Callable[[str], None], 
         except Exception as error:
             joined.set_exception(error)
         finally:
-            jax.config.update("jax_enable_preemption_service", theirs)
+            for name, value in theirs.items():
+                jax.config.update(name, value)
 
     stuck.set()
-    (thread := threading.Thread(target=initialize, name="joining", daemon=True)).start()
-    thread.join(max(deadline - time.monotonic(), 5))
+    with without_grpc_proxy():
+        (thread := threading.Thread(target=initialize, name="joining", daemon=True)).start()
+        thread.join(max(deadline - time.monotonic(), 5))
     if not joined.done():
         raise late
     stuck.clear()

@@ -53,6 +53,14 @@ def is_first_launched() -> bool:
     return not (found and found.index)
 
 
+def launch_id(environment: Environment = os.environ) -> str | None:
+    """The same in all the processes of one srun or mpirun, if that has started several."""
+    if not (_open_mpi(environment) or _slurm(environment)):
+        return None
+    names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID", "PMIX_NAMESPACE")
+    return re.sub(r"\W", "_", "_".join(environment.get(name, "") for name in names))[-100:]
+
+
 def _numbers(environment: Environment, *names: str) -> list[int] | None:
     """Only a launcher sets them all."""
     values = [environment.get(name, "") for name in names]

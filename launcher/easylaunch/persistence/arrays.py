@@ -5,6 +5,7 @@ fails can be made again. Each shard becomes one or more Zarr chunks, with a chec
 """
 
 import asyncio
+import collections
 import contextlib
 import itertools
 import json
@@ -26,6 +27,8 @@ from easylaunch.runs.disk import make_durable
 from easylaunch.storage import Remote, each
 
 _CHUNK_BYTES = 1 << 26
+_IN_FLIGHT_BYTES = 8 << 30
+"""A copy from a GPU passes through pinned host memory, of which XLA allows a process 64 GiB in all."""
 _ENCODING = {
     "codecs": [
         {"name": "bytes", "configuration": {"endian": "little"}},
@@ -58,16 +61,29 @@ def snapshot(arrays: dict[str, Any], is_first: bool) -> dict[str, Shards]:
             replicas = x.sharding.num_devices * math.prod(x.sharding.shard_shape(x.shape)) // x.size
             takes_part = is_first or not x.is_fully_addressable
             own[name] = [one for one in x.addressable_shards if takes_part and one.replica_id == number % replicas]
-            for shard in own[name]:
-                shard.data.copy_to_host_async()
+    copies = iter(_to_host([shard.data for name in arrays for shard in own.get(name, ())]))
 
     def taken(name: str, x: Any) -> Shards:
         if name not in own:
             return Shards(x.shape, x.dtype, x.shape, [(..., x)] * is_first)
-        pieces = [(shard.index, np.asarray(shard.data)) for shard in own[name]]
+        pieces = [(shard.index, next(copies)) for shard in own[name]]
         return Shards(x.shape, x.dtype, x.sharding.shard_shape(x.shape), pieces)
 
     return {name: taken(name, x) for name, x in arrays.items()}
+
+
+def _to_host(arrays: Sequence[Any]) -> list[np.ndarray]:
+    """Copies run side by side, up to a limit on their bytes."""
+    done: list[np.ndarray] = []
+    in_flight, size = collections.deque[Any](), 0
+    for array in arrays:
+        while in_flight and size + array.nbytes > _IN_FLIGHT_BYTES:
+            size -= in_flight[0].nbytes
+            done.append(np.asarray(in_flight.popleft()))
+        array.copy_to_host_async()
+        in_flight.append(array)
+        size += array.nbytes
+    return [*done, *map(np.asarray, in_flight)]
 
 
 def is_key(array: Any) -> bool:

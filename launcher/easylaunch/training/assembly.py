@@ -15,6 +15,7 @@ from easylaunch.errors import ConfigError, TrainingError
 from easylaunch.models.settings import VisionLanguage
 from easylaunch.optim.updater import Updater
 from easylaunch.parallel.agreement import check_same
+from easylaunch.parallel.backend import start_backend
 from easylaunch.parallel.pieces import batch_devices
 from easylaunch.planning.fitting import fitted_step
 from easylaunch.runs.checkpoints import Saved
@@ -40,6 +41,7 @@ These change it: --optimizer.state_dtype bfloat16, --optimizer.type adafactor, a
 @contextlib.contextmanager
 def on_devices() -> Iterator[None]:
     """Around all work with JAX."""
+    start_backend()
     try:
         with persistent_cache():
             yield
