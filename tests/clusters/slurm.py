@@ -1,4 +1,4 @@
-"""Two nodes, and a partition whose jobs preempt the others."""
+"""Two nodes with two make-believe GPUs each, and a partition whose jobs preempt the others."""
 
 import os
 import socket
@@ -25,10 +25,12 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval=2
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 ReturnToService=2
-NodeName=n1 NodeHostname=h1 NodeAddr=127.0.0.1 Port=17001 CPUs=4
-NodeName=n2 NodeHostname=h2 NodeAddr=127.0.0.1 Port=17002 CPUs=4
+GresTypes=gpu
+NodeName=n1 NodeHostname=h1 NodeAddr=127.0.0.1 Port=17001 CPUs=4 RealMemory=102400 Gres=gpu:h100:2
+NodeName=n2 NodeHostname=h2 NodeAddr=127.0.0.1 Port=17002 CPUs=4 RealMemory=102400 Gres=gpu:h100:2
 PartitionName=batch Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
+PartitionName=preset Nodes=ALL DefCpuPerGPU=1 DefMemPerGPU=1000
 """
 
 
@@ -39,6 +41,9 @@ def start(site):
     key.chmod(0o600)
     host = socket.gethostname().split(".")[0]
     (root / "slurm.conf").write_text(_CONFIG.format(host=host, root=root))
+    for number in range(2):  # Slurm takes any file for a GPU.
+        (root / f"gpu{number}").touch()
+    (root / "gres.conf").write_text(f"Name=gpu Type=h100 File={root}/gpu[0-1]\n")
     site.environment["SLURM_CONF"] = str(root / "slurm.conf")
     files = [f"--{name}-file={root}/munge.{name}" for name in ("key", "pid", "log", "seed")]
     site.start("munged", "munged", "--foreground", "--force", f"--socket={root}/munge.socket", *files)

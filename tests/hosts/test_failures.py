@@ -99,6 +99,13 @@ def slowly(*arguments):
     time.sleep(6)
     return write(*arguments)
 cache._write = slowly
+
+identify = Text.identify
+def watched(self, context):
+    from jax._src import xla_bridge
+    print("BACK END HAS STARTED:", xla_bridge.backends_are_initialized(), flush=True)
+    return identify(self, context)
+Text.identify = watched
 config = {}
 """
 
@@ -115,6 +122,8 @@ def test_a_late_start_slow_tokenizing_and_a_slow_end_are_waited_for(job):
     assert done.start(0).wait() == [0, 0, 0], done.said
     assert [said.count("TOKENIZING") for said in done.said] == [1, 0, 1] and "Waiting for" not in done.said[0]
     assert tiny.checkpoints() == [2, 4, 6]
+    # JAX gives the processes two minutes to start their back ends, so that must come before any slow work.
+    assert all("BACK END HAS STARTED: True" in said for said in done.said), done.said
 
 
 def test_processes_that_never_meet_say_so(job):

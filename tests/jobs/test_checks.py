@@ -1,6 +1,7 @@
 """What `submit` refuses, and what `--dry-run` prints. No client is on the PATH."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -86,6 +87,31 @@ def test_slurm_is_asked_for_whole_nodes_of_gpus_and_a_warning(submit, tasks):
     assert {f"--ntasks-per-node={tasks}", *wanted, "--requeue", "--mem=0"} <= set(directives)
 
 
+def test_container_fields_are_added_to_those_of_submit(submit):
+    Path("rdma.toml").write_text("""
+        [submit.container]
+        securityContext.capabilities.add = ["IPC_LOCK"]
+        resources.limits = { "rdma/ib" = "1" }
+        env = [{ name = "NCCL_IB_HCA", value = "mlx5" }]
+    """)
+    out = submit("kubernetes", "--config", "rdma.toml", "--submit.secrets", "HF_TOKEN", "--dry-run")[1]
+    (container,) = list(yaml.safe_load_all(out))[-1]["spec"]["template"]["spec"]["containers"]
+    assert container["securityContext"] == {"capabilities": {"add": ["IPC_LOCK"]}}
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": "8", "cpu": "64", "memory": "512Gi", "rdma/ib": "1"}
+    assert [variable["name"] for variable in container["env"]] == ["HF_TOKEN", "NCCL_IB_HCA"]
+
+    Path("leak.toml").write_text(f'submit.container.env = [{{ name = "HF_TOKEN", value = "{TOKEN}" }}]')
+    status, out, err = submit("kubernetes", "--config", "leak.toml", "--dry-run")
+    assert status == 2 and "Name it in submit.secrets" in err and TOKEN not in out + err
+
+
+def test_the_image_has_the_rdma_libraries_and_the_spot_layer_warns_of_soft_delete():
+    root = Path(__file__).parents[2]
+    installed = re.search(r"apt-get install (.*)", (root / "Dockerfile").read_text())[1].split()
+    assert {"libibverbs1", "ibverbs-providers", "librdmacm1"} <= set(installed)
+    assert "--clear-soft-delete" in (root / "configs/tpu-v6e-spot.toml").read_text()
+
+
 @pytest.mark.parametrize(
     ("target", "flags", "said"),
     [
@@ -116,6 +142,9 @@ def test_slurm_is_asked_for_whole_nodes_of_gpus_and_a_warning(submit, tasks):
         ("tpu_vm", ["--submit.tpu_name", "mine"], "spot is for a slice that is created"),
         ("kubernetes", ["--data.eval_path", "text.txt"], "which the pods cannot see"),
         ("kubernetes", ["--submit.image", "none"], "needs submit.image"),
+        ("kubernetes", ["--submit.container", "command=sh"], "which submit writes itself"),
+        ("kubernetes", ["--submit.container", "env=A"], "must be a list of tables"),
+        ("kubernetes", ["--submit.container", "resources=1"], "takes requests, limits and claims"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_created(submit, target, flags, said):

@@ -48,9 +48,9 @@ def new_pods(site, run=ODD):
     return until(pending, explain=site.said)
 
 
-def report(site, pod, exit_status=None):
+def report(site, pod, exit_status=None, **more):
     """As its kubelet would."""
-    state = {"running": {}} if exit_status is None else {"terminated": {"exitCode": exit_status}}
+    state = {"running": {}} if exit_status is None else {"terminated": {"exitCode": exit_status, **more}}
     container = {"name": "train", "state": state, "image": "", "imageID": "", "ready": False, "restartCount": 0}
     phase = {None: "Running", 0: "Succeeded"}.get(exit_status, "Failed")
     patch = json.dumps({"status": {"phase": phase, "containerStatuses": [container]}})
@@ -113,6 +113,15 @@ def test_a_job_ends_after_a_fault_or_its_last_restart(site, exit_status, restart
     assert [pod["status"]["phase"] for pod in objects(site, "pods")] == ["Failed"]
 
 
+def test_a_pod_that_is_killed_for_its_memory_is_explained_and_not_replaced(site):
+    submitted.write_recipe()
+    submit(site)
+    report(site, new_pods(site)[1], 137, reason="OOMKilled")
+    status = site.ending(ODD)
+    assert status["status"] == "failed" and "host memory" in status["note"] and "submit.resources" in status["note"]
+    assert [pod["status"]["phase"] for pod in objects(site, "pods")] == ["Failed"]
+
+
 def test_a_run_on_a_volume_that_is_not_mounted_here_can_be_followed_and_cancelled(site):
     submitted.write_recipe()
     flags = [
@@ -139,6 +148,9 @@ def test_gpu_and_tpu_manifests_pass_strict_validation_and_a_bad_one_leaves_nothi
         node_selector = { "cloud.google.com/gke-tpu-topology" = "2x4", y = "1e3" }
         annotations = { "gke-gcsfuse/volumes" = "true" }
         volumes = { "/data" = { csi = { driver = "gcsfuse.csi.storage.gke.io" } } }
+        container.securityContext.capabilities.add = ["IPC_LOCK"]
+        container.resources.limits = { "rdma/ib" = "1" }
+        container.env = [{ name = "NODE", valueFrom.fieldRef.fieldPath = "spec.nodeName" }]
     """)
     cloud = ["--run-dir", f"gs://bucket/{ODD}", "--data.path", "gs://bucket/text.txt", "--submit.image", "train:1"]
     cloud += ["--train.batch_size", 64]

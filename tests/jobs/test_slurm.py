@@ -90,6 +90,21 @@ def test_cancel_saves_and_neither_it_nor_scancel_is_undone_by_a_requeue(site):
         assert tiny.checkpoints(ODD)[-1] == step() and list(tiny.curve(ODD)) == list(range(1, step() + 1))
 
 
+def test_a_gpu_job_gets_its_share_of_the_node_and_does_not_train_on_the_cpu(site):
+    submitted.write_recipe()
+    flags = ["--submit.directives=--gres=gpu:1", "--submit.env", "JAX_PLATFORMS="]
+    assert "with --cpus-per-task=2 --mem=45G" in submit(site, *flags).stderr
+    assert (job(site)["CPUs/Task"], job(site)["MinMemoryNode"]) == ("2", "45G")
+    until(lambda: job(site)["JobState"] == "FAILED", explain=lambda: events(site))
+    assert "was given GPUs by submit, but JAX is on the CPU" in site.status(ODD)["note"]
+    assert (job(site)["Restarts"], job(site)["ExitCode"]) == ("0", "2:0")
+
+    # A partition's own defaults for a GPU stay in force.
+    flags = ["--submit.gpus_per_node", 1, "--submit.partition", "preset", "--submit.directives=--hold"]
+    assert "with --" not in submit(site, *flags).stderr and job(site)["JobState"] == "PENDING"
+    site.run("scancel", job(site)["JobId"])
+
+
 def test_slurm_itself_holds_a_sweep_to_its_cap(site):
     submitted.write_recipe()
     submit(site, "--sweep", "seed=1,2,3,4,5", "--max-parallel", 2, "--submit.setup", "sleep 600")

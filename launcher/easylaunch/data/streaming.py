@@ -1,6 +1,7 @@
 """Builds the rows of streamed data from its settings."""
 
 import contextlib
+import functools
 import itertools
 import math
 import threading
@@ -15,6 +16,7 @@ from easylaunch.data.endless import blank
 from easylaunch.data.rows import Data, Joined, Rows
 from easylaunch.data.settings import Files
 from easylaunch.data.shards import Position
+from easylaunch.data.shared_rows import read_once
 from easylaunch.data.sources import Source
 from easylaunch.data.streams import Documents, Reading, Stream
 from easylaunch.errors import ConfigError, DataError
@@ -74,7 +76,7 @@ def streamed_data(
         reading = replace(whole, wanted=lambda *record: not is_held(*record))
         cursors = _cursors(settings, context.config.train.batch_size, len(reading.shards))
         # Most faults show in the first rows, before anything compiles.
-        sample = _first_rows(reading, 1, lambda _: None)
+        sample = _read_at_start(reading, settings, 1, lambda _: None)
         train = Stream(reading, blank(sample), cursors, settings.shuffle_buffer, context.seed)
         notes = {"files streamed": len(reading.shards), "cursors": cursors}
     if key := files.evaluation_key(settings):
@@ -95,15 +97,29 @@ def _evaluated(reading: Reading, settings: Files, context: Context) -> Rows:
     count = batches * context.config.train.batch_size if batches else math.ceil(_MOST_EVALUATED / settings.seq_len)
     with context.log.task("Reading the evaluation data", count) as advance:
         most = math.ceil(_MOST_SCANNED * settings.eval_fraction) if settings.eval_fraction else None
-        rows = _first_rows(reading, count, advance, 1024, most)
+        rows = _read_at_start(reading, settings, count, advance, 1024, most)
     if not batches and len(rows) >= count:
         context.log.warning(f"{reading.key}: only the first {len(rows):,} rows are evaluated. Set eval.max_batches.")
     return rows
 
 
-def _first_rows(
-    reading: Reading, count: int, advance: Callable[[float], None], at_once: int = 16, most: int | None = None
+def _read_at_start(
+    reading: Reading,
+    settings: Files,
+    count: int,
+    advance: Callable[[float], None],
+    at_once: int = 16,
+    most: int | None = None,
 ) -> Rows:
+    """Every process needs the same first rows. The hub limits requests, so there one process reads for all."""
+    read = functools.partial(_first_rows, reading, count, advance, at_once, most)
+    names = [shard.name for shard in reading.shards]
+    if not any(name.startswith("hf://") for name in names):
+        return read()
+    return read_once(["first rows", reading.key, names, repr(settings), count, at_once], read)
+
+
+def _first_rows(reading: Reading, count: int, advance: Callable[[float], None], at_once: int, most: int | None) -> Rows:
     """At least `count`, if there are that many, in the files' order, from at `most` so many documents."""
 
     def documents() -> Iterator[Any]:
