@@ -1,6 +1,8 @@
 """On a real Slurm of two nodes."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,10 @@ def job(site, run=ODD):
     number = json.loads(Path(run, "job", "state.json").read_text())["id"]
     words = site.run("scontrol", "--oneliner", "show", "job", number).stdout.split()
     return dict(word.split("=", 1) for word in words if "=" in word)
+
+
+def parent(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
 def events(site):
@@ -59,6 +65,22 @@ def test_a_job_that_is_warned_and_then_preempted_ends_with_the_unbroken_losses(s
     assert tiny.curve(ODD) == unbroken and job(site)["JobState"] == "COMPLETED" and job(site)["Restarts"] == "2"
     assert site.easylaunch("logs", ODD, "--process", 1).stdout.count("Process 1 of 2") == 3
     submitted.assert_text_stayed_text(site.folder / "home")
+
+
+def test_a_warning_that_reaches_only_the_tasks_own_process_saves_and_requeues(site):
+    """Slurm's default, proctrack/cgroup, signals only the children of slurmstepd. This cluster's would signal all."""
+    submitted.write_recipe().touch()
+    submit(site)
+    until(step, explain=lambda: events(site))
+    files = str(Path(ODD, "job").absolute())
+    (python,) = [pid for pid, words in submitted.command_lines() if words[1:5] == ["-m", "easylaunch", "task", files]]
+    task = python
+    while Path(f"/proc/{parent(task)}/comm").read_text().strip() != "slurmstepd":
+        task = parent(task)
+    os.kill(task, signal.SIGUSR1)
+    until(lambda: job(site)["Restarts"] == "1", 60, lambda: events(site))
+    assert tiny.checkpoints(ODD) == [step()] and "Stopped by SIGUSR1" in Path(ODD, "train.log").read_text()
+    site.run("scancel", job(site)["JobId"])
 
 
 def test_a_bad_job_is_not_requeued_and_one_that_slurm_refuses_leaves_nothing(site):
