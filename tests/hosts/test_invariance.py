@@ -92,6 +92,27 @@ def test_one_two_and_four_processes_give_the_same_batches_and_losses(job):
     assert tiny.curve("text-4", "eval/tokens") == {12: sum(5 + number for number in range(5))}
 
 
+# A collective waits only so long for a host, so none may start until all have read their weights.
+SLOW_DISK = """
+import os, time
+from easylaunch.training import assembly, weights
+
+load, create = weights.load_weights, assembly.create_evaluator
+
+def slowly(context, *arguments):
+    time.sleep(context.hosts.index)
+    loaded = load(context, *arguments)
+    open(f"loaded-{context.hosts.index}", "w").close()
+    return loaded
+
+def checked(*arguments):
+    assert os.path.exists("loaded-0") and os.path.exists("loaded-1")
+    return create(*arguments)
+
+weights.load_weights, assembly.create_evaluator, config = slowly, checked, {}
+"""
+
+
 def test_a_run_stopped_on_two_processes_is_finished_on_three_devices_of_one(train, job, devices):
     write_data()
     sections = {"data": {"path": "shards", "streaming": True, "shuffle_buffer": 12}, "optimizer": {"lr": 1e-3}}
@@ -117,7 +138,8 @@ def test_a_run_stopped_on_two_processes_is_finished_on_three_devices_of_one(trai
     assert tiny.curve() == pytest.approx(tiny.curve("whole"), abs=1e-4)
     assert tiny.curve(key="train/tokens") == tiny.curve("whole", "train/tokens")
 
-    words = ["-m", "easylaunch", "eval", "run", "--data.eval_path", "five.jsonl"]
+    Path("slow_disk.py").write_text(SLOW_DISK)
+    words = ["-m", "easylaunch", "eval", "run", "--data.eval_path", "five.jsonl", "--config", "slow_disk.py"]
     assert (scored := job(words, words).start()).wait() == [0, 0], scored.said
     alone = easylaunch.evaluate("run", {"data": {"eval_path": "five.jsonl"}})
     assert json.loads(scored.said[0].splitlines()[-1]) == pytest.approx(alone, rel=1e-5)

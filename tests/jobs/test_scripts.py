@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 import tiny
+from easylaunch.parallel import machine
 
 # As `easylaunch task` does, it answers a signal by saving and exiting with 75.
 PYTHON = f"""#!{sys.executable} -S
@@ -182,6 +183,7 @@ def test_only_a_kill_for_host_memory_ends_the_job_and_it_is_explained(start, tar
     [
         "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0. Some of the step tasks have been OOM Killed.",
         "srun: error: n1: task 0: Out Of Memory",
+        "slurmstepd-n1: error: StepId=1.0 exceeded memory limit (166342656 > 157286400), being killed",
     ],
 )
 def test_slurms_own_report_counts_when_the_whole_task_is_killed(start, message):
@@ -210,8 +212,6 @@ DRIVERS = [
 
 @pytest.mark.parametrize(("gpus", "extra"), DRIVERS)
 def test_an_install_and_the_advice_choose_cuda_by_the_driver(start, monkeypatch, gpus, extra):
-    from easylaunch.parallel import machine
-
     nvidia_smi(*gpus)
     program("uv", 'echo "$@" >>uv.calls')
     script = start("ssh", "--submit.install", python=False)
