@@ -70,8 +70,10 @@ class Generate(Painting, Sampling):
             return paint(self, source)
         rows = _rows(self.prompts) if self.prompts else {}
         from easylaunch.generation.model import Model
+        from easylaunch.parallel.backend import start_backend
         from easylaunch.training.compiling import persistent_cache
 
+        start_backend()
         with Log(debug=source.resolved.config.debug) as log, persistent_cache():
             writer = open_writer(source, log)
             model, is_chat = (

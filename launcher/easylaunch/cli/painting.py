@@ -28,8 +28,10 @@ def paint(command: Any, source: Source) -> None:
     wishes = {where + " " * copy: wish for where, wish in asked.items() for copy in range(command.count)}
     _check_guidance(command, source, any(image for _, image in asked.values()))
     names = _names(command.out or os.path.abspath("images"), len(wishes), command.image)
+    from easylaunch.parallel.backend import start_backend
     from easylaunch.training.compiling import persistent_cache
 
+    start_backend()
     with Log(debug=source.resolved.config.debug) as log, persistent_cache():
         options = {key: getattr(command, key) for key in fields_of(Painting)}
         images = open_painter(source, log, command.batch_size).generate_many(wishes, **options)

@@ -50,11 +50,13 @@ def serve(sources: Mapping[str, Source], host: str, port: int, limits: Limits) -
         import jax
         import uvicorn
 
+        from easylaunch.parallel.backend import start_backend
         from easylaunch.serving.app import create_app
         from easylaunch.serving.metrics import Metrics
         from easylaunch.serving.worker import Worker
         from easylaunch.training.compiling import persistent_cache
 
+        start_backend()
         with persistent_cache():
             writers, metrics = {name: open_writer(source, log) for name, source in sources.items()}, Metrics()
             for name, writer in writers.items():
