@@ -185,23 +185,25 @@ def _sweep(
     """The sums, and the gradients by `head` and `hidden`. JAX drops the work for any that goes unused."""
     matrix = head.astype(hidden.dtype)
     # A CPU's fast product takes no transposed left side, so there the head's gradient is summed transposed.
-    turned = target().platform == "cpu"
+    # Its rows get a cache line of padding. A power of two apart, they would evict each other as it is turned back.
+    turned, padding = target().platform == "cpu", ((0, 0), (0, 16))
 
     def chunk(d_head: Array, xs: tuple[Array, Array, Array]) -> tuple[Array, tuple[CrossEntropy, Array]]:
         sums, d_logits = _chunk(matrix, *xs, options)
         d_hidden = jnp.einsum("tv,vd->td", d_logits, matrix)
         if turned:
-            return d_head + _product("dt,tv->dv", lax.optimization_barrier(xs[0].T), d_logits), (sums, d_hidden)
+            part = _product("dt,tv->dv", lax.optimization_barrier(xs[0].T), d_logits)
+            return d_head + jnp.pad(part, padding), (sums, d_hidden)
         return d_head + _product("tv,td->vd", d_logits, xs[0]), (sums, d_hidden)
 
     def if_wanted(d_head: Array, xs: tuple[Array, Array, Array]) -> tuple[Array, tuple[CrossEntropy, Array]]:
         nothing = CrossEntropy(*jnp.zeros(4)), jnp.zeros_like(xs[0])
         return lax.cond(xs[2].any(), chunk, lambda d_head, _: (d_head, nothing), d_head, xs)
 
-    zeros = jnp.zeros_like(head.T if turned else head, jnp.float32)
+    zeros = jnp.zeros_like(jnp.pad(head.T, padding) if turned else head, jnp.float32)
     d_head, per_chunk = lax.scan(if_wanted if options.sparse else chunk, zeros, (hidden, targets, weights))
     sums, d_hidden = per_chunk
-    return jax.tree.map(jnp.sum, sums), ((d_head.T if turned else d_head).astype(head.dtype), d_hidden)
+    return jax.tree.map(jnp.sum, sums), ((d_head[:, : len(head)].T if turned else d_head).astype(head.dtype), d_hidden)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4,))

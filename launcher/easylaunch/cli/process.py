@@ -43,16 +43,20 @@ def _is_whole_process() -> bool:
     return before in (["-m", "easylaunch"], [sys.argv[0]]) and Path(before[-1]).name == "easylaunch"
 
 
-def _restart_with_huge_pages() -> None:
-    """XLA on a CPU takes each step's scratch memory fresh from the system, which in small pages is slow.
+def _restart_with_tuned_malloc(trains: bool) -> None:
+    """XLA on a CPU takes each step's scratch memory fresh from the system, which clears it page by page.
 
-    glibc can ask for huge pages, but reads that wish only as a process starts.
+    glibc can ask for huge pages, and keep freed memory for the next step, but reads that only as a process starts.
     """
-    theirs = os.environ.get("GLIBC_TUNABLES", "")
+    wanted = {"mmap_max": 0, "trim_threshold": 2**40} if trains else {}
     with contextlib.suppress(OSError):
-        if "hugetlb" not in theirs and "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
-            tunables = ":".join(filter(None, [theirs, "glibc.malloc.hugetlb=1"]))
-            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": tunables})
+        if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+            wanted["hugetlb"] = 1
+    theirs = os.environ.get("GLIBC_TUNABLES", "")
+    ours = [f"glibc.malloc.{name}={value}" for name, value in wanted.items() if name not in theirs]
+    if ours and sys.platform == "linux":
+        tunables = ":".join(filter(None, [theirs, *ours]))
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": tunables})
 
 
 def keep_to_cpu(for_compilers: bool = False) -> None:
@@ -75,7 +79,7 @@ def run() -> int:
     computes = bool(_COMPUTING & {*sys.argv[1:2]}) and not {"-h", "--help"} & {*sys.argv}
     # Under a debugger or a profiler, the command is not the whole process, and starting that again would be wrong.
     if computes and not accelerator and _is_whole_process():
-        _restart_with_huge_pages()
+        _restart_with_tuned_malloc(trains=sys.argv[1] in ("train", "resume", "task"))
     from easylaunch.cli.main import main
 
     sys.unraisablehook, sys.excepthook = _unraisable, _uncaught

@@ -51,7 +51,10 @@ class Compiler:
 
     @property
     def options(self) -> dict[str, Any]:
-        if self.deterministic and self.mesh.devices.flat[0].platform == "gpu":
+        platform = self.mesh.devices.flat[0].platform
+        if platform == "cpu":  # Without this, XLA copies the optimizer's state before it updates it in place.
+            return {"xla_cpu_copy_insertion_use_region_analysis": True}
+        if self.deterministic and platform == "gpu":
             # Autotuning picks kernels by timing them, so two compiles could round differently.
             return {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
         return {}
