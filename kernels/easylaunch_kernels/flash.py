@@ -20,7 +20,6 @@ from jax.experimental.pallas import triton
 
 from easylaunch_kernels.padding import needed_segments, pad, round_up, segment_ids
 from easylaunch_kernels.scores import MASKED, SAVED, Scoring, Tuning
-from easylaunch_kernels.target import target
 from easylaunch_kernels.tiles import cut, visible, wholly_visible
 
 Ref = Any

@@ -95,7 +95,7 @@ class Case(NamedTuple):
             out, back = jax.vjp(lambda q, k, v: function(q, k, v, segments), *qkv)
             return out, *back(d_out)
 
-        flags = {}
+        flags: dict[str, Any] = {}
         if self.needs.target.platform == "gpu":  # Other processes may not compile this, so none must be waited for.
             flags = {"xla_gpu_shard_autotuning": False, "xla_gpu_deterministic_ops": self.deterministic}
         heads = self.heads, self.kv_heads, self.kv_heads, self.heads
@@ -129,7 +129,8 @@ def check(case: Case, kernel: Kernel) -> float:
     errors = _errors(found, exact)
     # 1e-5 is float32's rounding, for where vanilla is exact: one token's dq is zero.
     allowed = 1e-4 if case.needs.dtype == "float32" else 2 * _errors(_vanilla(case), exact) + 1e-5
-    if not (is_right := (errors <= allowed).all((0, 2))).all():
+    is_right = np.asarray((errors <= allowed).all((0, 2)))
+    if not is_right.all():
         faults = zip(_RESULTS, errors[..., 0].max(0), is_right, strict=True)
         raise WrongResult(", ".join(f"{name} is off by {error:.1e}" for name, error, right in faults if not right))
     return float(errors.max())

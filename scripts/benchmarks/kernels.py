@@ -75,9 +75,7 @@ def measure() -> None:
     print(f"causal attention, forward and backward, {_DTYPE}, at the best block size: ms")
     print(f"{'':<12}" + "".join(f"{case:>20}" for case in cases))
     for backend, row in best.items():
-        print(
-            f"{backend:<12}" + "".join(f"{row[case]:>20.2f}" if case in row else f"{'-':>20}" for case in cases)
-        )
+        print(f"{backend:<12}" + "".join(f"{row[case]:>20.2f}" if case in row else f"{'-':>20}" for case in cases))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,8 @@ def _last_state(run_dir: Path) -> dict[str, bytes]:
     import orbax.checkpoint as ocp
 
     jax.config.update("jax_platforms", "cpu")
-    state, reader = {}, ocp.PyTreeCheckpointer()
+    state: dict[str, bytes] = {}
+    reader = ocp.PyTreeCheckpointer()
     for item in ("weights", "optimizer"):
         path = run_dir / "checkpoints" / str(_STEPS) / item
         names = reader.metadata(path).item_metadata.tree

@@ -72,7 +72,9 @@ def test_a_step_is_near_float32s_and_nearer_still_on_another_mesh(rank, mesh, de
 def test_generation_uses_the_weights_as_they_are():
     tiny.train(model={"matmul": "fp8"})
     options = {"max_tokens": 4, "temperature": 0, "logprobs": 1}
-    run, exported = (easylaunch.load(one).generate("alpha", **options) for one in ("run", easylaunch.export("run", "x")))
+    run, exported = (
+        easylaunch.load(one).generate("alpha", **options) for one in ("run", easylaunch.export("run", "x"))
+    )
     assert run.ids == exported.ids and run.logprobs == pytest.approx(exported.logprobs, abs=1e-5)
 
 
@@ -84,7 +86,9 @@ def test_hardware_without_fp8_is_refused(target, cli):
 
 @pytest.mark.accelerator
 def test_a_gpus_fp8_products_are_those_of_a_cpu():
-    arrays = [x.astype(jnp.bfloat16) for x in (np.tile(X, (16, 1, 4)), np.tile(WEIGHT, (4, 4)), np.tile(D_OUT, (16, 1, 4)))]
+    arrays = [
+        x.astype(jnp.bfloat16) for x in (np.tile(X, (16, 1, 4)), np.tile(WEIGHT, (4, 4)), np.tile(D_OUT, (16, 1, 4)))
+    ]
     with jax.default_device(jax.devices("cpu")[0]):
         expected = three_products(*(x.astype("f") for x in arrays))
     for found, exact in zip(three_products(*arrays), expected, strict=True):

@@ -120,7 +120,9 @@ def test_a_resume_gives_up_a_kernel_that_no_longer_works(accelerator):
         ({"timings": [[0.5, "cudnn", None], [1.0, "flash", None]], "faults": []}, "flash"),
     ],
 )
-def test_the_hosts_take_the_one_that_is_right_on_all_and_fastest_on_the_slowest(others, expected, accelerator, monkeypatch):
+def test_the_hosts_take_the_one_that_is_right_on_all_and_fastest_on_the_slowest(
+    others, expected, accelerator, monkeypatch
+):
     accelerator(cudnn=None, flash=None)
     timed_as(monkeypatch, cudnn=2.0, flash=1.0)
     first, second = (SimpleNamespace(share=lambda _, own, at=at: [own, others][::at]) for at in (1, -1))

@@ -11,17 +11,19 @@ from pathlib import Path
 import jax
 
 from easylaunch.caches import cache_root
+from easylaunch.parallel.machine import nvidia_driver
 from easylaunch_kernels.trials import Case, Timing
 
 _KERNEL_PACKAGES = "easylaunch", "jax", "libtpu", "nvidia-cu"
 
 
 @functools.cache
-def _versions() -> list[str]:
+def _versions() -> list[str | None]:
     """Of all that a kernel is compiled from, or with."""
     installed = {f"{one.name} {one.version}" for one in importlib.metadata.distributions()}
     ours = sorted(one for one in installed if one.replace("_", "-").startswith(_KERNEL_PACKAGES))
-    return [jax.local_devices()[0].client.platform_version, *ours]
+    device = jax.local_devices()[0]
+    return [device.client.platform_version, nvidia_driver() if device.platform == "gpu" else None, *ours]
 
 
 def _file(case: Case) -> Path:
