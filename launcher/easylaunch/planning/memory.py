@@ -44,6 +44,10 @@ def is_ring(work: Workload, hardware: Hardware, setting: Setting) -> bool:
     return setting.sequence > 1 and (shape.attention == "ring" or is_chosen)
 
 
+def is_scanned(work: Workload, platform: str, setting: Setting) -> bool:
+    return bool(work.decoder.scans_on(platform, setting.remat, setting.sequence))
+
+
 def memory(work: Workload, hardware: Hardware, setting: Setting) -> Memory:
     shards = work.shards(setting.mesh)
     trained = [one for one in shards if one.weight.is_trained]
@@ -80,11 +84,11 @@ def _decoder_phases(work: Workload, hardware: Hardware, setting: Setting, state:
 
     # A TPU casts whole stacks before its loop. Layers that repeat in groups are reshaped, which copies them.
     copies = sum(one.own * narrow for one in stacked if one.weight.itemsize > narrow and platform == "tpu")
-    if work.has_groups and platform == "gpu" and shape.scan_layers:
+    if work.has_groups and platform == "gpu" and is_scanned(work, platform, setting):
         copies += sum(one.own * one.weight.itemsize for one in stacked)
     in_layer = sum(one.gathered * (1 + one.weight.is_trained) for one in stacked) / shape.num_hidden_layers * narrow
     loss = _loss(work, platform, setting, tokens)
-    if platform == "gpu" and not shape.scan_layers:  # Each layer's gradient stays in the products' dtype.
+    if platform == "gpu" and not is_scanned(work, platform, setting):  # Gradients stay in the products' dtype.
         spared = sum(one.own * max(one.weight.itemsize - narrow, 0) for one in stacked if one.weight.is_trained)
         state = state._replace(gradients=state.gradients - spared)
     backward = state._replace(activations=saved + tokens * working, buffers=in_layer + copies)

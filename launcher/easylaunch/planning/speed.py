@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from easylaunch.parallel.chips import Chip, Hardware
 from easylaunch.parallel.topology import spans
-from easylaunch.planning.memory import bytes_per_token, is_ring
+from easylaunch.planning.memory import bytes_per_token, is_ring, is_scanned
 from easylaunch.planning.setting import Setting
 from easylaunch.planning.workload import Weight, Workload
 
@@ -75,8 +75,8 @@ def _overlap(work: Workload, chip: Chip, setting: Setting) -> float:
     if chip.platform != "gpu" or not work.decoder:
         return 0.75
     if setting.sequence * setting.tensor > 1:
-        return 0.3 if work.decoder.scan_layers else 0.6
-    return 0.85 if work.decoder.scan_layers else 0.97
+        return 0.3 if is_scanned(work, chip.platform, setting) else 0.6
+    return 0.85 if is_scanned(work, chip.platform, setting) else 0.97
 
 
 def _rate(work: Workload, chip: Chip) -> float:
@@ -106,7 +106,7 @@ def _in_layers(work: Workload, hardware: Hardware, setting: Setting, tokens: flo
     stream = layers * tokens * work.itemsize  # For each feature of an activation.
     touched = (3 + (setting.remat != "none")) * (12 * shape.hidden_size + 5 * shape.intermediate_size / setting.tensor)
     touched *= _FP8_TRAFFIC if shape.matmul == "fp8" else 1
-    if shape.scan_layers and chip.platform == "gpu":
+    if chip.platform == "gpu" and is_scanned(work, chip.platform, setting):
         touched += _STACKING * bytes_per_token(work, chip.platform, setting)[0] / work.itemsize
     sums = 2 * forwards + 2
     exposed = 2 * _gather(hardware, setting, ("tensor",), sums * stream * shape.hidden_size, sums * layers)

@@ -76,7 +76,7 @@ class Workload:
     itemsize: int
     """Of the activations."""
     decoder: Any
-    """The built-in decoder's settings, with its `attention` as the config has it. None for any other model."""
+    """The built-in decoder's settings, with `attention` and `scan_layers` as in the config. None for other models."""
     row_bytes: int
     """Of any other model: what the backward pass keeps of one row."""
     fuses_loss: bool
@@ -123,7 +123,6 @@ def surveyed(config: Config, chip: Chip) -> Workload:
     if isinstance(config.model, Network):
         building.check_matmul(config.model, Target(chip.platform, chip.kind))
         built = with_value(built, ("model", "dtype"), config.model.dtype_on(chip.platform))
-        built = with_value(built, ("model", "scan_layers"), config.model.scans_on(chip.platform))
         if config.model.remat == "auto" and config.model.kind != "transformer" and chip.platform != "cpu":
             built = with_value(built, ("model", "remat"), "selective")
     if isinstance(config.model, Transformer | ImageTransformer):
@@ -159,7 +158,9 @@ def workload_of(context: Context, updater: Updater, objective: Any, row: dict[st
     )
     model = layout.model(layout.shapes)  # type: ignore[arg-type]
     is_built_in = type(model) is CausalLM and isinstance(config.model, Transformer)
-    decoder = with_value(model.model.shape, ("attention",), config.model.attention) if is_built_in else None
+    decoder = model.model.shape if is_built_in else None
+    for key in ("attention", "scan_layers"):
+        decoder = decoder and with_value(decoder, (key,), getattr(config.model, key))
     is_live = getattr(objective, "prepares_each_batch", False) or getattr(config.data, "streaming", False)
     references = int(hasattr(objective, "prepare") and is_live)
     length, patches = row["inputs"].shape[-1] if "inputs" in row else 1, 0

@@ -70,7 +70,7 @@ class Network(Settings):
     remat: Execution[Literal["auto", "none", "selective", "full"]] = "auto"
     """What the backward pass recomputes to save memory. auto: the fastest that fits."""
     scan_layers: Execution[bool | Literal["auto"]] = "auto"
-    """Compile one group of layers and loop over it. auto: above 16 layers on a CPU, 48 on a GPU, always on a TPU."""
+    """Compile one group of layers and loop over it. auto: where unrolling gains little or compiles too long."""
 
     def problems(self) -> Iterator[str]:
         for key in ("revision", "new_tokens", "ignore_options"):
@@ -82,21 +82,23 @@ class Network(Settings):
     def dtype_on(self, platform: str) -> str:
         return ("float32" if platform == "cpu" else "bfloat16") if self.dtype == "auto" else self.dtype
 
-    def scans_on(self, platform: str) -> bool:
+    def scans_on(self, platform: str, remat: str | None, sequence_devices: int) -> bool:
         """A scan copies each saved activation into a stack and out again. Unrolled, each layer adds compile time."""
         if self.scan_layers != "auto":
             return self.scan_layers
+        # With these, copying is little of a layer's time, and unrolled layers can take a GPU three times the memory.
+        if platform == "gpu" and (remat == "full" or sequence_devices > 1):
+            return True
         return self.num_hidden_layers > _MOST_UNROLLED_LAYERS.get(platform, 0)
 
     def shape(self, context: "Context") -> Self:
         platform = context.mesh.devices.flat[0].platform
-        automatic = {
-            "dtype": self.dtype_on(platform),
-            "remat": context.choices.get("remat", "none" if platform == "cpu" else "selective"),
-            "scan_layers": self.scans_on(platform),
-        }
+        remat = context.choices.get("remat", "none" if platform == "cpu" else "selective")
+        remat = remat if self.remat == "auto" else self.remat
         chosen: dict[str, Any] = {
-            key: value if getattr(self, key) == "auto" else getattr(self, key) for key, value in automatic.items()
+            "dtype": self.dtype_on(platform),
+            "remat": remat,
+            "scan_layers": self.scans_on(platform, remat, context.mesh.shape["sequence"]),
         }
         context.choices.update(chosen)
         return derive(replace(self, vocab_size=context.vocab_size, **chosen))
