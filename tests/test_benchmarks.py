@@ -21,7 +21,7 @@ def test_every_part_runs_with_no_network():
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHON": sys.executable})
     assert done.returncode == 0, done.stdout + done.stderr
     parts = {name: part["rows"] for name, part in json.loads(Path("accelerator.json").read_text())["parts"].items()}
-    assert list(parts) == ["check", "resume", "kernels", "decoding", "training"]
+    assert list(parts) == ["check", "resume", "training", "kernels", "decoding"]
     assert "ok" in parts["check"]["blockwise"] and {"blockwise", "PyTorch"} == set(parts["kernels"])
     assert 20 < parts["resume"]["killed at step 25"]["first step logged"] <= 60
     rates = parts["decoding"] | parts["training"]

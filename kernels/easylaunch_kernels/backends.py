@@ -11,6 +11,8 @@ from easylaunch_kernels.scores import Scoring, Tuning
 from easylaunch_kernels.target import Target
 
 FEATURES = frozenset({"bidirectional", "segments", "window", "soft_cap"})
+MOST_FUSED_BLOCKS = 4
+"""Splash's fused backward pass keeps a dq for each block of keys."""
 Function = Callable[[Array, Array, Array, Array | None, Scoring, Tuning], Array]
 
 
@@ -37,6 +39,12 @@ class Backend:
     block_sizes: tuple[int, ...] = ()
     """Those worth timing."""
     largest_head_before_hopper: int | None = None
+    most_blocks: int | None = None
+    """A size of `block_sizes` is not worth timing if a row would have more blocks."""
+
+    def block_sizes_for(self, length: int) -> list[int]:
+        fewest_tokens = length / self.most_blocks if self.most_blocks else 0
+        return [size for size in self.block_sizes if fewest_tokens <= size < 2 * length]
 
     def objection(self, needs: Needs) -> str | None:
         """Why it cannot serve, in words that follow its name."""
@@ -80,6 +88,7 @@ BACKENDS = {
         ("float32", "bfloat16"),
         256,
         (512, 1024, 2048),
+        most_blocks=MOST_FUSED_BLOCKS,
     ),
     "ring": Backend(_on_demand("ring", "ring"), FEATURES | {"sequence"}),
 }
@@ -110,12 +119,14 @@ def usable(needs: Needs) -> list[str]:
 
 def candidates(needs: Needs) -> list[tuple[str, str]]:
     """The back ends that `auto` considers, each with its reason. The likeliest to be fastest comes first."""
-    packed_before_hopper = "segments" in needs.features and needs.target.compute_capability < 9
-    dense_mask = packed_before_hopper or {"bidirectional", "window"} <= needs.features
+    # Longer packed rows seldom have few enough documents for cuDNN's offsets.
+    takes_offsets = needs.target.compute_capability >= 9 and needs.length <= 16384
+    is_two_sided = {"bidirectional", "window"} <= needs.features
+    suits_cudnn = not is_two_sided and (takes_offsets or "segments" not in needs.features)
     # cuDNN's backward pass takes heads above 128 only on some GPUs.
     preferences = [
         ("ring", "sequence" in needs.features, "the sequence is spread over devices"),
-        ("cudnn", not dense_mask and needs.head_size <= 128, "NVIDIA's own kernel, which takes this mask as it is"),
+        ("cudnn", suits_cudnn and needs.head_size <= 128, "NVIDIA's own kernel, which takes this mask as it is"),
         ("flash", True, "it skips masked blocks, and cuDNN does not suit this mask, head size or dtype"),
         ("splash", needs.length >= 128, "the TPU's own kernel"),
         ("blockwise", True, "no accelerator kernel suits, and it skips masked blocks in linear memory"),

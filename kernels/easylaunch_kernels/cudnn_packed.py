@@ -15,20 +15,22 @@ from jax.ad_checkpoint import checkpoint_name
 from easylaunch_kernels import cudnn_calls, flash
 from easylaunch_kernels.scores import SAVED, Scoring, Tuning
 
-DOCUMENTS_PER_ROW = 8
-"""On average over a call's rows."""
+
+def documents_per_row(length: int) -> int:
+    """The room for them, on average over a call's rows."""
+    return 8 if length <= 4096 else 16
 
 
 class Documents(NamedTuple):
     offsets: Array
-    """[rows × DOCUMENTS_PER_ROW + 1]: where each starts, with the rows laid end to end. Spare ones are empty."""
+    """[rows × documents_per_row + 1]: where each starts, with the rows laid end to end. Spare ones are empty."""
     are_exact: Array
     """Whether they give the same mask as the segments."""
 
 
 def documents(segments: Array) -> Documents:
     rows, length = segments.shape
-    capacity = rows * DOCUMENTS_PER_ROW
+    capacity = rows * documents_per_row(length)
     is_first = (segments != jnp.roll(segments, 1, 1)) | (jnp.arange(length) == 0)
     offsets = jnp.flatnonzero(is_first, size=capacity + 1, fill_value=segments.size).astype(jnp.int32)
     row, ids = offsets // length, jnp.take(segments, offsets, mode="clip")

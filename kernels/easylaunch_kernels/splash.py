@@ -5,18 +5,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
+from easylaunch_kernels.backends import MOST_FUSED_BLOCKS
 from easylaunch_kernels.padding import needed_segments, pad, round_up
 from easylaunch_kernels.scores import SAVED, Scoring, Tuning
 
 _LANES = 128
-_MOST_DQ_COPIES = 4
 
 
-def block_sizes(length: int, block: int) -> splash.BlockSizes:
-    """The fused backward pass forms the scores once, not twice. But it keeps a dq for each block of keys."""
+def _block_sizes(block: int, is_fused: bool) -> splash.BlockSizes:
+    """The fused backward pass forms the scores once, not twice."""
     # Scores are formed for only part of a block of keys at a time, so that large blocks fit the on-chip memory.
     part = max(size for size in range(_LANES, 512 + 1, _LANES) if block % size == 0)
-    is_fused = length // block <= _MOST_DQ_COPIES
     return splash.BlockSizes(
         block_q=block,
         block_kv=block,
@@ -35,6 +34,8 @@ def splash_attention(q: Array, k: Array, v: Array, segments: Array | None, scori
     count = -(-length // (tuning.block_size or (1024 if size * q.dtype.itemsize <= 256 else 512)))
     block = round_up(-(-length // count), _LANES)
     padded = round_up(length, block)
+    # With no block size given it is never fused, so that a check on short rows runs the same kernels as long ones.
+    is_fused = tuning.block_size is not None and padded // block <= MOST_FUSED_BLOCKS
     reach = None if scoring.window is None else scoring.window - 1
     mask: splash.Mask
     if scoring.window is not None:
@@ -43,7 +44,7 @@ def splash_attention(q: Array, k: Array, v: Array, segments: Array | None, scori
         mask = (splash.CausalMask if scoring.causal else splash.FullMask)((padded, padded))
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * heads),
-        block_sizes=block_sizes(padded, block),
+        block_sizes=_block_sizes(block, is_fused),
         attn_logits_soft_cap=scoring.soft_cap,
         residual_checkpoint_name=SAVED,
         interpret=tuning.interpret,

@@ -16,7 +16,9 @@ from easylaunch_kernels.dispatch import attention
 
 SHORT = 1100
 """Tokens to check at: a few of an accelerator's blocks, and no whole number of them."""
-_TIMED_TOKENS, _LONGEST_TIMED, _ROUNDS = 16384, 8192, 7
+_LONGEST_TIMED, _ROUNDS = 8192, 7
+_TYPICAL_DOCUMENT = 1024
+"""Tokens, in web text."""
 _RESULTS = "output", "dq", "dk", "dv"
 
 
@@ -40,6 +42,10 @@ class Timing(NamedTuple):
 
 class WrongResult(Exception):
     """A kernel has run, and disagrees with `vanilla`."""
+
+
+class DeviceLost(Exception):
+    """One of the kernels that it names has left the device unusable."""
 
 
 class Case(NamedTuple):
@@ -87,7 +93,8 @@ class Case(NamedTuple):
             return attention(q, k, v, segments=segments, **options)
 
         def both_passes(*arrays: Any) -> tuple[jax.Array, ...]:
-            (*qkv, d_out, segments), function = arrays, attend
+            *qkv, d_out, segments = arrays
+            function = attend
             if "sequence" in features:
                 mesh = jax.sharding.Mesh(jax.local_devices()[:2], ("ring",))
                 tokens = jax.sharding.PartitionSpec(None, "ring")
@@ -124,11 +131,15 @@ def _errors(found: list[list[np.ndarray]], exact: list[list[np.ndarray]]) -> np.
 
 
 def check(case: Case, kernel: Kernel) -> float:
-    """Its largest error. That may be 1e-4 in float32, and twice `vanilla`'s own in a narrower dtype."""
+    """Its largest error, which may be 1e-4 in float32.
+
+    In a narrower dtype its root mean square error may be twice `vanilla`'s own. The largest errors are extremes of
+    noise, whose ratio passes two for a few inputs in a hundred, so that limit is four times.
+    """
     found, exact = _results(case, kernel), _vanilla(case.with_needs(dtype="float32"))
     errors = _errors(found, exact)
     # 1e-5 is float32's rounding, for where vanilla is exact: one token's dq is zero.
-    allowed = 1e-4 if case.needs.dtype == "float32" else 2 * _errors(_vanilla(case), exact) + 1e-5
+    allowed = 1e-4 if case.needs.dtype == "float32" else np.array([4, 2]) * _errors(_vanilla(case), exact) + 1e-5
     is_right = np.asarray((errors <= allowed).all((0, 2)))
     if not is_right.all():
         faults = zip(_RESULTS, errors[..., 0].max(0), is_right, strict=True)
@@ -136,46 +147,56 @@ def check(case: Case, kernel: Kernel) -> float:
     return float(errors.max())
 
 
+def _short_cases(case: Case, kernel: Kernel) -> list[Case]:
+    """Small enough for `vanilla`. A model with a window may have layers without one."""
+    length = min(case.needs.length, max(SHORT, 2 * (kernel.block_size or 0)))
+    rows, kv_heads = (2, min(case.kv_heads, 2)) if length <= SHORT else (1, 1)
+    heads, window = case.heads // case.kv_heads * kv_heads, case.window and min(case.window, length // 3 + 1)
+    short = case._replace(rows=rows, heads=heads, kv_heads=kv_heads, window=window)
+    masks = dict.fromkeys([case.needs.features, case.needs.features - {"window"}])
+    return [short.with_needs(length=length, features=features) for features in masks]
+
+
 def try_kernels(case: Case, kernels: Sequence[Kernel]) -> tuple[list[Timing], dict[Kernel, Exception]]:
     """Checks each on a short input, and times those that pass on `case`. The fastest comes first.
 
     It works in threads of its own. So the compiles overlap, and a trace or a mesh of the caller's has no effect.
     """
-    length = min(case.needs.length, max(SHORT, *(2 * (kernel.block_size or 0) for kernel in kernels)))
-    kv_heads = min(case.kv_heads, 2)
-    short = case.with_needs(length=length)._replace(rows=2, heads=case.heads // case.kv_heads * kv_heads)
-    short = short._replace(kv_heads=kv_heads, window=case.window and min(case.window, length // 3 + 1))
-    # A model with a window may have layers without one.
-    masks = dict.fromkeys([case.needs.features, case.needs.features - {"window"}])
+    timed = case.with_needs(length=min(case.needs.length, _LONGEST_TIMED))
+    shorts = {short for kernel in kernels for short in _short_cases(case, kernel)}
+    runs: dict[Kernel, Callable[..., Any]] = {}
+    faults: dict[Kernel, Exception] = {}
 
-    def checked_and_compiled(kernel: Kernel) -> Callable[..., Any]:
-        for features in masks:
-            check(short.with_needs(features=features), kernel)
-        run = case.compile(kernel)
-        jax.block_until_ready(run(*inputs.result()))
-        return run
+    def try_one(kernel: Kernel) -> None:
+        try:
+            for short in _short_cases(case, kernel):
+                check(short, kernel)
+            run = timed.compile(kernel)
+            jax.block_until_ready(run(*inputs))
+            runs[kernel] = run
+        except Exception as error:  # A compiler's or a driver's, of any kind.
+            faults[kernel] = error
 
     with ThreadPoolExecutor(4) as pool:
-        inputs = pool.submit(lambda: jax.device_put([*case.arrays(), case.segments(2)]))
-        outcomes = {kernel: pool.submit(checked_and_compiled, kernel) for kernel in kernels}
-        # A compiler's or a driver's errors are of any kind.
-        faults = {kernel: error for kernel, one in outcomes.items() if isinstance(error := one.exception(), Exception)}
-        runs = {kernel: one.result() for kernel, one in outcomes.items() if kernel not in faults}
-        return pool.submit(_timed, runs, inputs.result()).result(), faults
-
-
-def typical_case(needs: Needs, heads: int, kv_heads: int, window: int | None, deterministic: bool) -> Case:
-    """Enough tokens to fill an accelerator, in rows as long as the run's, or long enough to stand for them."""
-    length = min(needs.length, _LONGEST_TIMED)
-    return Case(needs._replace(length=length), -(-_TIMED_TOKENS // length), heads, kv_heads, window, deterministic)
+        # These come first, so that no kernel is blamed for their faults.
+        list(pool.map(_vanilla, shorts | {short.with_needs(dtype="float32") for short in shorts}))
+        documents = max(timed.needs.length // _TYPICAL_DOCUMENT, 2)
+        inputs = pool.submit(jax.device_put, [*timed.arrays(), timed.segments(documents)]).result()
+        list(pool.map(try_one, kernels))
+        try:
+            pool.submit(lambda: np.asarray(jax.device_put(np.ones(1)))).result()
+        except RuntimeError as error:  # After an illegal address, all that a process does on a GPU fails.
+            raise DeviceLost(", ".join(map(str, faults))) from error
+        return pool.submit(_timed, runs, inputs).result(), {one: faults[one] for one in kernels if one in faults}
 
 
 def _timed(runs: dict[Kernel, Callable[..., Any]], inputs: list[Any]) -> list[Timing]:
     """The median of interleaved rounds."""
     seconds: dict[Kernel, list[float]] = {kernel: [] for kernel in runs}
-    for kernel in [*runs] * _ROUNDS:
-        start = time.perf_counter()
-        jax.block_until_ready(runs[kernel](*inputs))
-        seconds[kernel].append(time.perf_counter() - start)
+    for _ in range(_ROUNDS):
+        for kernel, run in runs.items():
+            start = time.perf_counter()
+            jax.block_until_ready(run(*inputs))
+            seconds[kernel].append(time.perf_counter() - start)
     timings = (Timing(statistics.median(times), *kernel) for kernel, times in seconds.items())
     return sorted(timings, key=lambda timing: timing.seconds)

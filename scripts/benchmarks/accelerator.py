@@ -35,9 +35,9 @@ class Bench:
     is_tiny: bool
     deadline: float
 
-    @property
-    def seconds_left(self) -> float:
-        return max(self.deadline - time.monotonic(), 0)
+    def limit(self, seconds: float) -> float:
+        """Each process has a limit of its own, so that one which hangs leaves time for the others."""
+        return max(min(seconds, self.deadline - time.monotonic()), 0)
 
     @property
     def case(self) -> str:
@@ -59,7 +59,7 @@ class Bench:
         """Causal attention, forward and backward, in ms."""
         rows: Rows = {}
         for side in ("jax", "torch") if machine()["torch"] else ("jax",):
-            rows |= _attempt(side, partial(kernels.timings, side, self.flags, self.seconds_left))
+            rows |= _attempt(side, partial(kernels.timings, side, self.flags, self.limit(120)))
         return rows
 
     def decoding(self) -> Rows:
@@ -67,7 +67,7 @@ class Bench:
         return self._rows_from("-m", "benchmarks.decoding", self.case)
 
     def training(self) -> Rows:
-        """Llama 3.2 1B's shape on one device, from an empty cache. MFU is of the bfloat16 peak in every row."""
+        """Llama 3.2 1B's shape on one GPU or TPU host, from an empty cache. MFU is always of the bfloat16 peak."""
         case, peer = CASES[self.case], [sys.executable, "-m", "benchmarks.peers.trainer", self.case]
         commands = {"easylaunch": training.our_command(case)}
         if machine()["platform"] == "cpu" or machine()["fp8"]:
@@ -82,7 +82,7 @@ class Bench:
 
         def row(name: str) -> Rows:
             with tempfile.TemporaryDirectory() as cache:
-                found = training.run_trainer(commands[name], case, Path(cache), self.seconds_left)
+                found = training.run_trainer(commands[name], case, Path(cache), self.limit(200))
             columns = "tokens/s", "MFU, %", "peak device GiB", "first step, s"
             return {name: {column: found[column] for column in columns if column in found}}
 
@@ -96,12 +96,12 @@ class Bench:
         return rows
 
     def _rows_from(self, *arguments: str) -> Rows:
-        lines = measured([sys.executable, *arguments], limit_s=self.seconds_left, variables=_SHARING).lines
+        lines = measured([sys.executable, *arguments], limit_s=self.limit(150), variables=_SHARING).lines
         return next(json.loads(line)["rows"] for _, line in lines if line.startswith('{"rows"'))
 
 
 PARTS: dict[str, Callable[[Bench], Rows]] = {
-    part.__name__: part for part in (Bench.check, Bench.resume, Bench.kernels, Bench.decoding, Bench.training)
+    part.__name__: part for part in (Bench.check, Bench.resume, Bench.training, Bench.kernels, Bench.decoding)
 }
 _UNTIMED = "check", "resume"
 
@@ -113,6 +113,8 @@ def _attempt(name: str, measure: Callable[[], Rows]) -> Rows:
         print(f"{name} {failure.ending}:\n{failure.output[-3000:]}", file=sys.stderr)
         last_line = failure.output.strip().rpartition("\n")[2][:200]
         return {name: {"failed": f"it {failure.ending}: {last_line}"}}
+    except Exception as error:  # Such as output that cannot be parsed.
+        return {name: {"failed": repr(error)}}
 
 
 def _table(rows: Rows) -> str:

@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from benchmarks.machine import machine
 from benchmarks.processes import measured
@@ -16,7 +17,8 @@ _ON_ACCELERATORS: list[Shape] = [(8, 2048, 32, 8, 64), (2, 8192, 32, 8, 128)]  #
 _ON_CPUS: list[Shape] = [(8, 256, 4, 2, 64), (1, 2048, 4, 2, 64)]
 _SHAPES = [(2, 32, 2, 1, 16)] if "--tiny" in sys.argv else _ON_ACCELERATORS if attached() else _ON_CPUS
 _DTYPE = "bfloat16" if attached() else "float32"
-Result = tuple[str, str, float]
+Result = tuple[str, str, float | str]
+"""The case, the back end and the seconds; or "failed", the back end and the reason."""
 
 
 def _ours() -> Iterator[Result]:
@@ -32,7 +34,7 @@ def _ours() -> Iterator[Result]:
             if attached() or "--tiny" in sys.argv:
                 timings, faults = try_kernels(case, [Kernel(name) for name, _ in candidates(case.needs)])
                 for kernel, error in faults.items():
-                    print(f"{kernel} is left out: {error!r:.300}")
+                    yield "failed", kernel.backend, f"at {rows} × {length}{mask}: {error!r:.200}"
             else:
                 timings = time_backends(case, lambda fault: print(f"A kernel is left out: {fault}"))
             for timing in timings:
@@ -57,13 +59,13 @@ def _torch() -> Iterator[Result]:
         yield f"{rows} × {length}", "PyTorch", statistics.median(seconds[2:])
 
 
-def timings(side: str, flags: Sequence[str] = (), limit_s: float = 1800) -> dict[str, dict[str, float]]:
+def timings(side: str, flags: Sequence[str] = (), limit_s: float = 1800) -> dict[str, dict[str, Any]]:
     """Of jax or torch: the best milliseconds, by back end and by case."""
-    best: dict[str, dict[str, float]] = {}
+    best: dict[str, dict[str, Any]] = {}
     for _, line in measured([sys.executable, "-m", "benchmarks.kernels", side, *flags], limit_s=limit_s).lines:
         if line.startswith('["'):
             case, backend, seconds = json.loads(line)
-            best.setdefault(backend, {}).setdefault(case, seconds * 1e3)
+            best.setdefault(backend, {}).setdefault(case, seconds if case == "failed" else seconds * 1e3)
         elif " is left out: " in line:
             print(line, end="")
     return best
@@ -71,6 +73,9 @@ def timings(side: str, flags: Sequence[str] = (), limit_s: float = 1800) -> dict
 
 def measure() -> None:
     best = timings("jax") | (timings("torch") if machine()["torch"] else {})
+    for backend, row in best.items():
+        if fault := row.pop("failed", None):
+            print(f"{backend} failed {fault}")
     cases = list(dict.fromkeys(case for row in best.values() for case in row))
     print(f"causal attention, forward and backward, {_DTYPE}, at the best block size: ms")
     print(f"{'':<12}" + "".join(f"{case:>20}" for case in cases))

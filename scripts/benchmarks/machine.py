@@ -12,7 +12,7 @@ from benchmarks.processes import measured
 
 @functools.cache
 def machine() -> dict[str, Any]:
-    lines = measured([sys.executable, "-m", "benchmarks.machine"]).lines
+    lines = measured([sys.executable, "-m", "benchmarks.machine"], limit_s=120).lines
     found = next(json.loads(line) for _, line in lines if line.startswith("{"))
     if found["problem"]:
         sys.exit(found["problem"])

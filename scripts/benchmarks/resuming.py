@@ -1,5 +1,6 @@
 """Kills a run, starts it again, and compares its last checkpoint with that of a run that was left alone."""
 
+import functools
 import json
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from benchmarks.processes import measured
 from easylaunch.parallel.machine import attached
 
 _STEPS, _KILLED_AT = 60, 25
+_run = functools.partial(measured, limit_s=70)
 
 
 def _command(run_dir: Path, is_tiny: bool) -> list[str]:
@@ -52,12 +54,12 @@ def _last_state(run_dir: Path) -> dict[str, bytes]:
 
 def _compare(scratch: Path, is_tiny: bool) -> dict[str, Any]:
     with ThreadPoolExecutor() as pool:
-        whole = pool.submit(measured, _command(scratch / "whole", is_tiny), scratch / "its own cache")
+        whole = pool.submit(_run, _command(scratch / "whole", is_tiny), scratch / "its own cache")
         if attached() == "tpu":  # It serves one process at a time.
             whole.result()
         command = _command(scratch / "killed", is_tiny)
-        measured(command, scratch / "cache", until=f'{{"step": {_KILLED_AT},')
-        lines = [(at, text) for at, text in measured(command, scratch / "cache").lines if text.startswith('{"step"')]
+        _run(command, scratch / "cache", until=f'{{"step": {_KILLED_AT},')
+        lines = [(at, text) for at, text in _run(command, scratch / "cache").lines if text.startswith('{"step"')]
         whole.result()
     if not lines:
         sys.exit("The run had ended before it was killed.")

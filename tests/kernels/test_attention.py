@@ -16,7 +16,7 @@ from easylaunch_kernels.target import Target, target
 CASES = {
     **{f"length {length}": {"length": length, "segments": "packed"} for length in (1, 127, 129, 192)},
     "causal": {},
-    "many blocks": {"length": 640, "segments": "long", "block_size": 128},
+    "many blocks": {"length": 512, "segments": "long", "block_size": 128},
     "window and cap": {"window": 70, "soft_cap": 3.0, "scale": 0.5},
     "window": {"window": 70},
     "bidirectional": {"causal": False, "length": 131},
@@ -179,6 +179,7 @@ H100, T4, TPU, CPU = (
         (Needs(H100, "bfloat16", 4096, 128, frozenset({"segments"})), "cudnn"),
         (Needs(Target("gpu", "NVIDIA A100-SXM4-80GB"), "bfloat16", 4096, 128, frozenset({"segments"})), "flash"),
         (Needs(H100, "bfloat16", 4096, 128, frozenset({"soft_cap"})), "flash"),
+        (Needs(H100, "bfloat16", 131072, 128, frozenset({"segments"})), "flash"),
         (Needs(H100, "float32", 4096, 128), "flash"),
         (Needs(H100, "bfloat16", 4096, 512), "blockwise"),
         (Needs(T4, "float16", 4096, 128), "blockwise"),

@@ -46,7 +46,7 @@ JOBS = {
     "cpu": {
         **growth("blockwise"),
         **variants("splash", "lowered_for_tpu"),
-        "long splash": ("lowered_for_tpu", {"length": 8192, "backend": "splash"}),
+        "fused splash": ("lowered_for_tpu", {"length": 8192, "block_size": 2048, "backend": "splash"}),
         "large": ("step", {"mesh": (1, 1, 1, 1), "vocab_size": VOCABULARY, "hidden_size": 64}),
     },
     "h100": {
@@ -88,8 +88,8 @@ def kernel_calls(hlo):
 def test_the_whole_step_compiles_and_holds_the_kernel(hardware):
     step = compiled(hardware)["step"]
     assert step["attention"] == ("flash" if hardware == "h100" else "splash")
-    # Forward, dq and dk with dv; splash fuses the last two. With one more, remat would run the forward kernel again.
-    assert kernel_calls(step["hlo"]) == (3 if hardware == "h100" else 2)
+    # Forward, dq and dk with dv. A fourth would mean that selective remat runs the forward kernel again.
+    assert kernel_calls(step["hlo"]) == 3
     assert step["products"] and not any("xf32" in operands for operands in step["products"])
     assert step["reused"] > 0.98
 
@@ -100,12 +100,12 @@ def test_other_masks_head_sizes_and_number_types_compile(hardware):
 
 
 @pytest.mark.parametrize("variant", variants("splash"))
-def test_splash_lowers_without_libtpu_with_one_backward_kernel(variant):
-    assert compiled("cpu")[variant].count("@tpu_custom_call") == 2
+def test_splash_lowers_without_libtpu(variant):
+    assert compiled("cpu")[variant].count("@tpu_custom_call") == 3
 
 
-def test_on_long_rows_splash_has_two_backward_kernels_and_so_keeps_one_dq():
-    assert compiled("cpu")["long splash"].count("@tpu_custom_call") == 3
+def test_with_large_blocks_splash_has_one_backward_kernel():
+    assert compiled("cpu")["fused splash"].count("@tpu_custom_call") == 2
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "h100", V5E])

@@ -10,9 +10,10 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as private
 
 from easylaunch_kernels import Scoring, Tuning, attention, cudnn_calls, cudnn_packed
-from easylaunch_kernels.cudnn_packed import DOCUMENTS_PER_ROW, documents
+from easylaunch_kernels.cudnn_packed import documents, documents_per_row
 
-LENGTH = 4 * DOCUMENTS_PER_ROW
+LENGTH = 32
+DOCUMENTS_PER_ROW = documents_per_row(LENGTH)
 PLACES = np.arange(LENGTH)
 EXACT = {
     "one document in each row, with one id": np.zeros((2, LENGTH)),

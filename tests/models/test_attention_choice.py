@@ -32,7 +32,6 @@ def accelerator(monkeypatch):
     """Call it with the functions of the back ends that `auto` considers, in order."""
     monkeypatch.setattr(attention_choice, "_is_on_accelerator", lambda context: True)
     monkeypatch.setattr(tuning, "cache_root", lambda: Path("cache").absolute())
-    monkeypatch.setattr(trials, "_TIMED_TOKENS", 32)
 
     def install(**functions):
         for name, function in functions.items():
@@ -105,6 +104,21 @@ def test_timings_do_not_sway_a_resume_or_a_deterministic_run(accelerator, monkey
     made = timed_as(monkeypatch, cudnn=2.0, flash=1.0)
     assert chosen(earlier={"attention": "cudnn"}) == "cudnn" and made == [["cudnn"]]
     assert (chosen(), chosen(deterministic=True)) == ("flash", "cudnn")
+
+
+def test_a_kernel_that_ruins_the_device_is_named(accelerator, monkeypatch):
+    def crashing(*_):
+        monkeypatch.setattr(trials.jax, "device_put", raising)
+        raise RuntimeError("an illegal memory access was encountered")
+
+    accelerator(cudnn=crashing)
+    with pytest.raises(easylaunch.TrainingError, match="crashed the device, one of: cudnn"):
+        chosen()
+
+
+def test_splash_is_tried_with_the_blocks_that_let_it_fuse_its_backward_pass():
+    tried = [attention_choice._block_sizes("splash", length) for length in (512, 4096, 8192, 16384)]
+    assert tried == [[None, 512], [None, 1024, 2048], [None, 2048], [None]]
 
 
 def test_a_resume_gives_up_a_kernel_that_no_longer_works(accelerator):

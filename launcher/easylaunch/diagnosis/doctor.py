@@ -13,7 +13,6 @@ from easylaunch.models.attention import needs_of
 from easylaunch.models.attention_choice import case_of
 from easylaunch.models.settings import Transformer
 from easylaunch.parallel.machine import attached, idle_accelerator, nvidia_driver
-from easylaunch.parallel.pieces import batch_devices
 from easylaunch.runs.provenance import versions
 from easylaunch.training import assembly, building
 
@@ -52,16 +51,14 @@ def _build(context: Context) -> None:
 
 def tune(context: Context) -> None:
     """Times the attention of the config's model, as one device would compute it."""
-    model, train = context.config.model, context.config.train
+    model = context.config.model
     if not isinstance(model, Transformer):
         raise ConfigError("--tune times the attention of model.type transformer. Give a config with that.")
     assembly.check_batch(context)
     _build(context)
     with jax.set_mesh(context.mesh):
         needs = needs_of(context, model, context.choices["dtype"])
-    devices = batch_devices(context.mesh)
     case = case_of(context, model, needs)
-    case = case._replace(rows=min(case.rows, train.batch_size // devices // train.micro_batches(devices)))
     about = ", ".join([f"{case.heads} heads of {needs.head_size}", needs.dtype, *sorted(needs.features)])
     print(f"\nforward and backward, {case.rows} × {case.needs.length} tokens, {about}", flush=True)
     timings = time_backends(case, context.log.warning)

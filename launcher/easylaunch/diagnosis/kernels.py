@@ -60,7 +60,7 @@ def time_backends(case: Case, warn: Callable[[str], None]) -> list[Timing]:
         Kernel(name, size)
         for name in usable(case.needs)
         if name not in left_out
-        for size in [None, *(size for size in BACKENDS[name].block_sizes if size < 2 * length)]
+        for size in [None, *BACKENDS[name].block_sizes_for(length)]
     ]
     timings, faults = try_kernels(case, kernels)
     for kernel, error in faults.items():

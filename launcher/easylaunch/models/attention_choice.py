@@ -6,25 +6,30 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from easylaunch.errors import ConfigError, first_line
+from easylaunch.errors import ConfigError, TrainingError, first_line
 from easylaunch.models import tuning
 from easylaunch.parallel.activations import FEATURES, TOKENS, usable
+from easylaunch.parallel.pieces import batch_devices
 from easylaunch_kernels import backends
 from easylaunch_kernels.backends import BACKENDS, Needs
-from easylaunch_kernels.trials import Case, Kernel, Timing, WrongResult, try_kernels, typical_case
+from easylaunch_kernels.trials import Case, DeviceLost, Kernel, Timing, WrongResult, try_kernels
 
 if TYPE_CHECKING:
     from easylaunch.context import Context
 
 _PLAIN_JAX = "vanilla", "sdpa", "blockwise", "ring"
 """XLA compiles these as it does the rest of the model, so one that is asked for needs no check."""
+_TIMED_TOKENS = 16384
+"""Enough to fill an accelerator."""
 
 
 def case_of(context: "Context", shape: Any, needs: Needs) -> Case:
     """The model's attention, as one device computes it."""
     group = shape.num_attention_heads // shape.num_key_value_heads
     kv_heads = max(shape.num_key_value_heads // context.mesh.shape[FEATURES], 1)
-    return typical_case(needs, kv_heads * group, kv_heads, shape.sliding_window, context.config.train.deterministic)
+    train = context.config.train
+    rows = max(min(train.batch_size // batch_devices(context.mesh), _TIMED_TOKENS // needs.length), 1)
+    return Case(needs, rows, kv_heads * group, kv_heads, shape.sliding_window, train.deterministic)
 
 
 def describe_fault(error: Exception) -> str:
@@ -55,14 +60,19 @@ def choose_kernel(context: "Context", shape: Any, needs: Needs, key: str) -> tup
     if not is_checked:
         tuned = [timing.kernel for timing in tuning.remembered(case) if timing.backend in allowed]
         return (tuned[0], "it was the fastest in `doctor --tune`") if tuned else (Kernel(preferred), reason)
+    return _best_checked(context, case, needs, asked)
 
+
+def _best_checked(context: "Context", case: Case, needs: Needs, asked: str) -> tuple[Kernel, str]:
+    allowed = backends.usable(needs) if asked == "auto" else [asked]
     names = [name for name, _ in backends.candidates(needs)] if asked == "auto" else [asked]
     kernels = [Kernel(name, size) for name in names for size in _block_sizes(name, case.needs.length)]
     passing = [kernel for kernel in _passing(context, case, kernels, asked) if kernel.backend in allowed]
     if not passing:
         return Kernel("vanilla"), "no other back end has passed its check"
     if case.deterministic:  # Timings vary, and so would the run's rounding.
-        return min(passing, key=[*kernels, *passing].index), "the first to pass its check, for train.deterministic"
+        first = next((kernel for kernel in kernels if kernel in passing), Kernel("vanilla"))
+        return first, "the first to pass its check, for train.deterministic"
     return passing[0], "the fastest to pass its check" if asked == "auto" else "it was asked for, and passed its check"
 
 
@@ -74,8 +84,7 @@ def _is_on_accelerator(context: "Context") -> bool:
 
 def _block_sizes(name: str, length: int) -> list[int | None]:
     """What fits a TPU's on-chip memory shows only when it compiles. The others' own block sizes suit every device."""
-    others = [size for size in BACKENDS[name].block_sizes if size <= length] if name == "splash" else []
-    return [None, *others]
+    return [None, *BACKENDS[name].block_sizes_for(length)] if name == "splash" else [None]
 
 
 def _passing(context: "Context", case: Case, kernels: Sequence[Kernel], asked: str) -> list[Kernel]:
@@ -93,12 +102,15 @@ def _passing(context: "Context", case: Case, kernels: Sequence[Kernel], asked: s
 
 
 def _timings(case: Case, kernels: Sequence[Kernel]) -> tuple[list[Timing], list[str]]:
-    """On this host, with the faults. Those may pass, and a user's own kernel may change, so neither is cached."""
+    """This host's timings and faults. A fault may be temporary, and a user's kernel may change: both are retried."""
     known = [timing for timing in tuning.remembered(case) if timing.backend in backends.BUILT_IN]
-    if set(kernels) <= {timing.kernel for timing in known}:
+    if not (untried := [kernel for kernel in kernels if kernel not in {timing.kernel for timing in known}]):
         return known, []
-    timings, faults = try_kernels(case, kernels)
-    timings += [timing for timing in known if timing.kernel not in kernels]
+    try:
+        timings, faults = try_kernels(case, untried)
+    except DeviceLost as lost:
+        advice = "Name another back end in model.attention; blockwise needs no kernel."
+        raise TrainingError(f"An attention kernel has crashed the device, one of: {lost}. {advice}") from lost
     with contextlib.suppress(OSError):
-        tuning.remember(case, timings)
-    return timings, [f"{kernel} {describe_fault(error)}" for kernel, error in faults.items()]
+        tuning.remember(case, known + timings)
+    return known + timings, [f"{kernel} {describe_fault(error)}" for kernel, error in faults.items()]

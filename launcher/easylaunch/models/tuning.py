@@ -10,27 +10,32 @@ from pathlib import Path
 
 import jax
 
+import easylaunch_kernels
 from easylaunch.caches import cache_root
 from easylaunch.parallel.machine import nvidia_driver
 from easylaunch_kernels.trials import Case, Timing
 
-_KERNEL_PACKAGES = "easylaunch", "jax", "libtpu", "nvidia-cu"
+_KERNEL_PACKAGES = "jax", "libtpu", "nvidia-cu"
 
 
 @functools.cache
 def _versions() -> list[str | None]:
-    """Of all that a kernel is compiled from, or with."""
+    """Of all that a kernel is compiled with."""
     installed = {f"{one.name} {one.version}" for one in importlib.metadata.distributions()}
     ours = sorted(one for one in installed if one.replace("_", "-").startswith(_KERNEL_PACKAGES))
     device = jax.local_devices()[0]
     return [device.client.platform_version, nvidia_driver() if device.platform == "gpu" else None, *ours]
 
 
+@functools.cache
+def _kernel_source() -> str:
+    """A checkout changes while its version stays."""
+    files = sorted(Path(easylaunch_kernels.__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
 def _file(case: Case) -> Path:
-    """Lengths up to the same power of two share their timings."""
-    needs = case.needs
-    shape = (needs.length - 1).bit_length(), needs.head_size, case.heads // case.kv_heads
-    key = [_versions(), needs.target, needs.dtype, shape, sorted(needs.features), case.deterministic]
+    key = [_versions(), _kernel_source(), case.with_needs(features=sorted(case.needs.features))]
     return cache_root() / "tuning" / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}.json"
 
 

@@ -39,7 +39,7 @@ def fitted_step(context: Context, row: dict[str, Any], clock: Clock) -> Fitted:
     )
     # Processes that compile different programs could wait for each other for ever.
     facts = {"rows": context.row, "devices": [one.device_kind for one in context.mesh.local_devices], **context.choices}
-    check_same(context.hosts, facts, "Give every host the same data and devices.")
+    check_same(context.hosts, facts, "Give every host the same data, devices and results of `doctor --tune`.")
     if not (capacity := min(context.hosts.share("capacity", hardware.capacity))):
         return fitted
     try:

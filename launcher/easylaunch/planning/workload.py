@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -158,9 +158,9 @@ def workload_of(context: Context, updater: Updater, objective: Any, row: dict[st
     )
     model = layout.model(layout.shapes)  # type: ignore[arg-type]
     is_built_in = type(model) is CausalLM and isinstance(config.model, Transformer)
-    decoder = model.model.shape if is_built_in else None
-    for key in ("attention", "scan_layers"):
-        decoder = decoder and with_value(decoder, (key,), getattr(config.model, key))
+    decoder = None
+    if is_built_in:
+        decoder = replace(model.model.shape, attention=config.model.attention, scan_layers=config.model.scan_layers)
     is_live = getattr(objective, "prepares_each_batch", False) or getattr(config.data, "streaming", False)
     references = int(hasattr(objective, "prepare") and is_live)
     length, patches = row["inputs"].shape[-1] if "inputs" in row else 1, 0

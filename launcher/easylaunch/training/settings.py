@@ -32,7 +32,7 @@ class Train(Settings):
     time_limit: Execution[Duration | None] = None
     """Save and exit with status 75 this long after the command starts."""
     deterministic: Execution[bool] = False
-    """Use only GPU operations whose results repeat bit for bit. CPUs and TPUs always do."""
+    """Use only GPU operations whose results repeat bit for bit, and choose no attention kernel by timing it."""
 
     def derived(self) -> dict[str, Any]:
         return {"epochs": 1} if self.steps is None else {}
