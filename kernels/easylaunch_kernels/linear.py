@@ -12,7 +12,8 @@ def project(x: Array, weight: Array, is_computed: bool = False) -> Array:
     if target().platform == "cpu" and x.ndim == 2:
         if len(x) == 1 and not is_computed and len(weight) % 2 == 0 and jax.sharding.get_abstract_mesh().size <= 1:
             return _in_halves(x, weight)
-        return _on_cpu(x, weight)
+        if weight.shape[0] > weight.shape[1]:
+            return _widen(x, weight)
     return jnp.einsum("...i,oi->...o", x, weight)
 
 
@@ -23,16 +24,14 @@ def _in_halves(x: Array, weight: Array) -> Array:
 
 
 @jax.custom_vjp
-def _on_cpu(x: Array, weight: Array) -> Array:
+def _widen(x: Array, weight: Array) -> Array:
     return x @ weight.T
 
 
 def _backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
-    # A CPU's fast product takes no transposed left side, so the narrower array is turned first.
-    # The barriers keep XLA from folding that into the product.
-    (x, weight), barrier = saved, lax.optimization_barrier
-    is_widening = weight.shape[0] > weight.shape[1]
-    return d_out @ weight, barrier(barrier(x.T) @ d_out).T if is_widening else barrier(d_out.T) @ x
+    # A CPU repacks a transposed left side, so that should be the narrow one. The barrier keeps XLA from swapping them.
+    x, weight = saved
+    return d_out @ weight, lax.optimization_barrier(x.T @ d_out).T
 
 
-_on_cpu.defvjp(lambda x, weight: (x @ weight.T, (x, weight)), _backward)
+_widen.defvjp(lambda x, weight: (x @ weight.T, (x, weight)), _backward)

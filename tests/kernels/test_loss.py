@@ -56,10 +56,9 @@ def test_the_whole_logits_are_never_held():
     assert jax.jit(gradient).lower(hidden, head).compile().memory_analysis().temp_size_in_bytes < tokens * vocabulary
 
 
-@pytest.mark.parametrize("outputs", [5, 50])
-def test_a_projection_has_the_plain_products_gradients(outputs):
+def test_a_widening_projection_has_the_plain_products_gradients():
     def through(product):
-        return jax.grad(lambda x, weight: jnp.sum(jnp.sin(product(x, weight))), (0, 1))(HIDDEN[0], HEAD[:outputs])
+        return jax.grad(lambda x, weight: jnp.sum(jnp.sin(product(x, weight))), (0, 1))(HIDDEN[0], HEAD)
 
     assert_close(through(project), through(lambda x, weight: x @ weight.T))
 
