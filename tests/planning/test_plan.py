@@ -160,3 +160,20 @@ def test_of_a_hub_model_only_its_configs_are_fetched(monkeypatch):
     done = tiny.process("plan", "--model.pretrained", "HuggingFaceTB/SmolLM2-135M", "--target", "l4", "--json")
     assert json.loads(done.stdout)["parameters"] == 134_515_008
     assert {path.name for path in Path("hub").glob("*/snapshots/*/*")} == {"config.json", "tokenizer_config.json"}
+
+
+def test_hlo_is_the_compiled_program_and_a_bad_request_fails_at_once(cli, workplace):
+    command = "plan", "--config", tiny.TINY, "--hlo"
+    assert "Add --compile" in cli(*command, "step.txt")[2]
+    assert "cannot be written" in cli(*command, "missing/step.txt", "--compile")[2]
+    status, out, _ = cli(*command, "step.txt", "--compile", "--json")
+    assert status == 0 and "hlo" not in json.loads(out)["compiled"]
+    assert (workplace / "step.txt").read_text().startswith("HloModule jit_step, is_scheduled=true")
+
+
+def test_fp8_and_unrolling_shorten_the_estimate(cli):
+    def seconds(*flags):
+        shape = "--config llama-3.2-1b --data.seq_len 2048 --train.batch_size 16 --target h100:1 --json"
+        return json.loads(cli("plan", *shape.split(), *flags)[1])["step_seconds"][0]
+
+    assert seconds("--model.matmul", "fp8") < seconds() < seconds("--model.scan_layers", "true")
