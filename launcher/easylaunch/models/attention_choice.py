@@ -60,11 +60,10 @@ def choose_kernel(context: "Context", shape: Any, needs: Needs, key: str) -> tup
     if not is_checked:
         tuned = [timing.kernel for timing in tuning.remembered(case) if timing.backend in allowed]
         return (tuned[0], "it was the fastest in `doctor --tune`") if tuned else (Kernel(preferred), reason)
-    return _best_checked(context, case, needs, asked)
+    return _best_checked(context, case, needs, asked, allowed)
 
 
-def _best_checked(context: "Context", case: Case, needs: Needs, asked: str) -> tuple[Kernel, str]:
-    allowed = backends.usable(needs) if asked == "auto" else [asked]
+def _best_checked(context: "Context", case: Case, needs: Needs, asked: str, allowed: list[str]) -> tuple[Kernel, str]:
     names = [name for name, _ in backends.candidates(needs)] if asked == "auto" else [asked]
     kernels = [Kernel(name, size) for name in names for size in _block_sizes(name, case.needs.length)]
     passing = [kernel for kernel in _passing(context, case, kernels, asked) if kernel.backend in allowed]

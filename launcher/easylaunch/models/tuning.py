@@ -41,6 +41,8 @@ def _file(case: Case) -> Path:
 
 def remembered(case: Case) -> list[Timing]:
     """The fastest first."""
+    if not os.path.isdir(cache_root() / "tuning"):  # Usual on a CPU, where naming the file would only slow the start.
+        return []
     with contextlib.suppress(OSError, ValueError, TypeError):
         return [Timing(*timing) for timing in json.loads(_file(case).read_text())]
     return []
