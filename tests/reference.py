@@ -61,7 +61,56 @@ WITH_EXPERTS = {
     | {"num_key_value_heads": 6, "kv_lora_rank": 14, "q_lora_rank": 10, "qk_rope_head_dim": 4, "qk_nope_head_dim": 7}
     | {"v_head_dim": 5, "rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.4}},
 }
-CONFIGS |= WITH_EXPERTS
+_L = "linear_attention"
+_HYBRID = {"head_dim": 16, "num_hidden_layers": 5, "layer_types": [_L, _F, _L, _F, _L], "linear_conv_kernel_dim": 3}
+_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 7, "linear_value_head_dim": 5}
+_HYBRID |= {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [1, 1, 0]}}
+_GEMMA4 = {"head_dim": 6, "global_head_dim": 12, "sliding_window": 5, "final_logit_softcapping": 3.0}
+_GEMMA4 |= {
+    "rope_parameters": {
+        _S: {"rope_type": "default", "rope_theta": 20.0},
+        _F: {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 300.0},
+    }
+}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "layer_types": [_S, _S, _F]}
+_MINISTRAL3 = _YARN | {"llama_4_scaling_beta": 0.7, "mscale": 1.0, "mscale_all_dim": 1.0}
+CONFIGS |= WITH_EXPERTS | {
+    "olmo3": {"sliding_window": 5, "layer_types": [_S, _F, _S]}
+    | {"rope_parameters": {_F: _YARN, _S: {"rope_type": "default", "rope_theta": 100.0}}},
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 6, "bos_token_id": 1},
+    "ministral3": {"head_dim": 8, "rope_parameters": _MINISTRAL3},
+}
+_VIT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
+_QWEN_VIT = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2, "patch_size": 2, "out_hidden_size": 36}
+_QWEN3_VIT = _QWEN_VIT | {"num_position_embeddings": 4}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [1, 1, 1]}}
+MULTIMODAL = {
+    "gemma3": (CONFIGS["gemma3_text"], _VIT | {"image_size": 8}, {"mm_tokens_per_image": 4}),
+    "mistral3": (CONFIGS["ministral3"] | {"model_type": "ministral3"}, _VIT, {"tie_word_embeddings": False}),
+    "qwen2_5_vl": (_MROPE, _QWEN_VIT | {"fullatt_block_indexes": [0]}, {}),
+    "qwen3_vl": (_MROPE | {"head_dim": 6}, _QWEN3_VIT | {"deepstack_visual_indexes": [0]}, {"tie_word_embeddings": True}),
+    "qwen3_5": (_HYBRID, _QWEN3_VIT, {}),
+    "qwen3_5_moe": (
+        _HYBRID | {"num_hidden_layers": 3, "layer_types": [_L, _L, _F], "num_experts": 5, "num_experts_per_tok": 2}
+        | {"moe_intermediate_size": 13, "shared_expert_intermediate_size": 9},
+        _QWEN3_VIT,
+        {},
+    ),
+    "gemma4": (
+        _GEMMA4 | {"num_hidden_layers": 7, "layer_types": [_S, _S, _F, _S, _F, _S, _F], "num_kv_shared_layers": 4}
+        | {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 271},
+        _VIT | {"num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 8, "use_clipped_linears": True},
+        {},
+    ),
+    "gemma4_unified": (
+        _GEMMA4 | _KEYS_AS_VALUES,
+        {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8},
+        {},
+    ),
+}  # fmt: skip
+"""For each family, the settings of its text model, of its vision tower, and of the whole."""
+CONFIGS["gemma4_text"] = _GEMMA4 | _KEYS_AS_VALUES | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+CONFIGS["gemma4_text"] |= {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 13}
 _EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 GPT2 = {"vocab_size": 271, "n_embd": 30, "n_layer": 3, "n_head": 6, "n_inner": 50, "n_positions": 256}
 _NO_HEADS = {
@@ -77,8 +126,14 @@ UNLIKE = {
     | {"expand": 3, "state_size": 5, "conv_kernel": 3, "time_step_rank": 7, "use_bias": True, "pad_token_id": None},
     "rwkv": _NO_HEADS | {"intermediate_size": 50, "rescale_every": 0, "use_cache": False},
 }
-FAMILIES = [*CONFIGS, *UNLIKE]
+FAMILIES = [*CONFIGS, *MULTIMODAL, *UNLIKE]
 IDS = np.random.default_rng(0).integers(256, size=(2, 33))
+
+
+def _auto_class(family):
+    import transformers
+
+    return transformers.AutoModelForImageTextToText if family in MULTIMODAL else transformers.AutoModelForCausalLM
 
 
 def save_model(family, folder, changes=(), **options):
@@ -87,16 +142,27 @@ def save_model(family, folder, changes=(), **options):
     import torch
     import transformers
 
-    settings = UNLIKE.get(family) or _ODD | CONFIGS[family]
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | dict(changes)))
+    if family in MULTIMODAL:
+        text, vision, whole = MULTIMODAL[family]
+        # Gemma 4 needs a padding token, whose embedding gets no gradient. The tests' ids are below it.
+        text = _ODD | text | {"pad_token_id": 270 if family.startswith("gemma4") else None} | dict(changes)
+        settings = {"text_config": text, "vision_config": vision, **whole}
+    else:
+        settings = (UNLIKE.get(family) or _ODD | CONFIGS[family]) | dict(changes)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, **_EAGER).eval()
+    model = _auto_class(family).from_config(config, **_EAGER).eval()
     with torch.no_grad():
         for weight in model.parameters():
             weight.copy_(0.25 * torch.randn_like(weight) + (weight if weight.ndim == 1 else 0))
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(std=0.2)
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
+        for name, weight in model.named_parameters():
+            if name.endswith("linear_attn.A_log"):  # As initialized, a state would be forgotten within a few tokens.
+                weight -= 5
     model.save_pretrained(folder, **options)
     return model
 
@@ -104,7 +170,7 @@ def save_model(family, folder, changes=(), **options):
 def load_model(folder):
     import transformers
 
-    model, about = transformers.AutoModelForCausalLM.from_pretrained(
+    model, about = _auto_class(transformers.AutoConfig.from_pretrained(folder).model_type).from_pretrained(
         folder, dtype="float32", output_loading_info=True, **_EAGER
     )
     assert not any(about.values()), about

@@ -1,6 +1,7 @@
 """Attention, loss, scan and grouped matmul kernels for JAX. They do not depend on easylaunch."""
 
 from easylaunch_kernels.backends import register_backend
+from easylaunch_kernels.delta import gated_delta_rule
 from easylaunch_kernels.dispatch import attention
 from easylaunch_kernels.grouped import grouped_matmul
 from easylaunch_kernels.loss import CrossEntropy, cross_entropy, token_log_probs
@@ -13,6 +14,7 @@ __all__ = [
     "Tuning",
     "attention",
     "cross_entropy",
+    "gated_delta_rule",
     "grouped_matmul",
     "register_backend",
     "selective_scan",

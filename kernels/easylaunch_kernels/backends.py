@@ -90,7 +90,7 @@ BACKENDS = {
     "vanilla": Backend(_on_demand("vanilla", "vanilla"), _ALL),
     "sdpa": Backend(_on_demand("fused", "sdpa"), _NO_CAP),
     "blockwise": Backend(_on_demand("blockwise", "blockwise"), _ALL, block_sizes=(64, 128, 256, 512, 1024)),
-    "flash": Backend(_on_demand("flash", "flash"), _ALL, "gpu", largest_head=256, block_sizes=(32, 64, 128, 256)),
+    "flash": Backend(_on_demand("flash", "flash"), _ALL, "gpu", largest_head=512, block_sizes=(32, 64, 128, 256)),
     "cudnn": Backend(_on_demand("fused", "cudnn"), _NO_CAP, "gpu", _HALF, 256, largest_head_before_hopper=128),
     "splash": Backend(
         _on_demand("splash", "splash"),

@@ -22,6 +22,12 @@ class Cache(NamedTuple):
     positions: Array
     """[batch, length], and -1 for padding."""
 
+    def written(self, k: Array, v: Array) -> "Cache":
+        """The cache with the current tokens' keys and values. A slot needs no clearing: later positions are masked."""
+        places = self.k.shape[1]
+        at = self.slots[:, None], jnp.where(self.positions < 0, places, self.positions % places)
+        return self._replace(k=self.k.at[at].set(k, mode="drop"), v=self.v.at[at].set(v, mode="drop"))
+
 
 def _block() -> int:
     return 64 if target().platform == "cpu" else 512
@@ -33,23 +39,19 @@ def places_for(context: int, window: int | None, longest_call: int) -> int:
     return round_up(places, min(places, _block()))
 
 
-def cached_attention(
-    q: Array, k: Array, v: Array, cache: Cache, scoring: Scoring, sinks: Array | None = None
-) -> tuple[Array, Cache]:
-    """Writes `k` and `v` to the cache, and attends. A slot needs no clearing, since later positions are masked."""
+def cached_attention(q: Array, cache: Cache, scoring: Scoring, sinks: Array | None = None) -> Array:
+    """Attends to a cache to which the current tokens have been `written`."""
     batch, length, _, size = q.shape
     _, places, heads, _ = cache.k.shape
     block = min(places, _block())
     last = cache.positions.max(1, keepdims=True)
-    written = cache.slots[:, None], jnp.where(cache.positions < 0, places, cache.positions % places)
-    keys, values = cache.k.at[written].set(k, mode="drop"), cache.v.at[written].set(v, mode="drop")
     grouped = q.reshape(batch, length, heads, -1, size)
 
     def add_block(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         def read(buffer: Array, slot: Array) -> Array:
             return lax.dynamic_slice(buffer, (slot, index * block, 0, 0), (1, block, *buffer.shape[2:]))[0]
 
-        k, v = (jax.vmap(read, (None, 0))(buffer, cache.slots) for buffer in (keys, values))
+        k, v = (jax.vmap(read, (None, 0))(buffer, cache.slots) for buffer in (cache.k, cache.v))
         # The position of the key at each place in this block. It is negative where this sequence has written none.
         key_positions = last - (last - index * block - jnp.arange(block)) % places
         is_written = key_positions >= 0
@@ -65,9 +67,9 @@ def cached_attention(
         return out * decay + part, top, total * decay + weights.sum(-1, keepdims=True)
 
     rows = (batch, heads, grouped.shape[3], length)
-    empty = jnp.zeros((*rows, v.shape[3])), jnp.full((*rows, 1), MASKED, jnp.float32), jnp.zeros((*rows, 1))
+    empty = jnp.zeros((*rows, cache.v.shape[3])), jnp.full((*rows, 1), MASKED, jnp.float32), jnp.zeros((*rows, 1))
     out, peak, total = lax.fori_loop(0, jnp.clip(last.max(), 0, places - 1) // block + 1, add_block, empty)
     if sinks is not None:
         total += jnp.exp(sinks.astype(jnp.float32).reshape(heads, -1, 1, 1) - peak)
     attended = (out / total).transpose(0, 3, 1, 2, 4).reshape(*q.shape[:3], -1)
-    return attended.astype(q.dtype), cache._replace(k=keys, v=values)
+    return attended.astype(q.dtype)

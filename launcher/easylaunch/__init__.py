@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from easylaunch.generation.image_sampler import ImageModel
     from easylaunch.generation.model import Model
     from easylaunch.generation.text import Reply
+    from easylaunch.models.registry import register_family
     from easylaunch.models.settings import RWKV, ImageTransformer, Lora, Mamba, RopeScaling, Transformer, VisionLanguage
     from easylaunch.objectives.settings import DPO, ORPO, Flow, NextToken
     from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon, Optimizer
@@ -50,6 +51,7 @@ _NAMES = {
     "generation.image_sampler": "ImageModel",
     "generation.model": "Model",
     "generation.text": "Reply",
+    "models.registry": "register_family",
     "models.settings": "RWKV ImageTransformer Lora Mamba RopeScaling Transformer VisionLanguage",
     "objectives.settings": "DPO ORPO Flow NextToken",
     "optim.optimizers": "SGD Adafactor AdamW Lion Muon Optimizer",
@@ -135,6 +137,7 @@ __all__ = [
     "export",
     "load",
     "load_config",
+    "register_family",
     "replace",
     "resume",
     "train",

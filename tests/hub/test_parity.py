@@ -30,7 +30,7 @@ def test_logits_and_gradients_match_and_so_does_an_export_after_training(family)
     import torch
 
     model = save_model(family, "base", max_shard_size="20KB")
-    ids = np.random.default_rng(1).integers(271, size=(2, 256 if family == "llama" else 45))
+    ids = np.random.default_rng(1).integers(270, size=(2, {"llama": 256, "qwen3_5": 150}.get(family, 45)))
     output = model(torch.tensor(ids), labels=torch.tensor(ids))
     output.loss.backward()
     kernel = attention("base", "blockwise" if family == "gemma2" else "vanilla")
@@ -45,8 +45,9 @@ def test_logits_and_gradients_match_and_so_does_an_export_after_training(family)
     assert_close(logits, output.logits.detach().numpy())
     names = Names(layout.model(weights).model.config, family)
     gradients = names.to_theirs(unstacked({name: Tensor.of(np.asarray(x)) for name, x in gradients.items()}))
-    assert {name for name in gradients if "e_score" not in name} == dict(model.named_parameters()).keys()
-    for name, weight in model.named_parameters():
+    reached = {name: weight for name, weight in model.named_parameters() if weight.grad is not None}
+    assert {name for name in gradients if not name.endswith(("e_score_correction_bias", "layer_scalar"))} == set(reached)
+    for name, weight in reached.items():
         assert_close(gradients[name].whole(), weight.grad.numpy())
 
     fine_tune("base")

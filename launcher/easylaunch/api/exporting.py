@@ -16,12 +16,12 @@ from easylaunch.distributed.joining import is_first_process
 from easylaunch.distributed.membership import is_first_launched
 from easylaunch.errors import UsageError
 from easylaunch.hub.card import is_our_card, model_card
-from easylaunch.hub.configs import write_config
+from easylaunch.hub.configs import weights_family, write_config
 from easylaunch.hub.parts import NOTE, write_parts
 from easylaunch.hub.pretrained import PretrainedRun, reference_to, stop_ids
 from easylaunch.hub.vision_configs import processor_files
 from easylaunch.hub.writing import README, check_target, replacing, write_json, write_weights
-from easylaunch.models.families import OWN, OWN_IMAGE
+from easylaunch.models.family import OWN, OWN_IMAGE
 from easylaunch.models.settings import VisionLanguage, model_name
 from easylaunch.reporting.log import Log
 
@@ -129,6 +129,9 @@ def _write(
         write_weights(folder, "model", run.tensors(), dtype, shard_bytes, log)
         return None
     family, config = write_config(run.model_config, run.has_parts)
+    untrained = None if run.has_parts or adapter else run.untrained()
+    if untrained or adapter:
+        family = weights_family(run.model_config)
     is_own = OWN in (family, config.get("text_config", {}).get("model_type"))
     if family == OWN_IMAGE:
         write_json(folder / "config.json", config | {"dtype": dtype})
@@ -159,10 +162,16 @@ def _write(
     if adapter:
         _write_adapter(run, family, base, folder, dtype, log)
         return "peft"
-    ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    write_json(folder / "config.json", config | ids | {"dtype": dtype, "torch_dtype": dtype})
+    if untrained:
+        config = untrained.config_for(run.model_config, dtype)
+        for name, text in untrained.files.items():
+            (folder / name).write_text(text, "utf-8")
+    else:
+        ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        config |= ids | {"dtype": dtype, "torch_dtype": dtype}
+    write_json(folder / "config.json", config)
     tensors = run.tensors() if run.has_parts else Names(run.model_config, family).to_files(run.tensors())
-    write_weights(folder, "model", tensors, dtype, shard_bytes, log)
+    write_weights(folder, "model", tensors, dtype, shard_bytes, log, untrained.tensors if untrained else None)
     return None if is_own else "transformers"
 
 

@@ -37,6 +37,7 @@ class Cached:
         self._slots = slots
         self._model_config = body.config
         self._layer_types = body.layer_types
+        self._cache_owners = body.cache_owners
         self.chunk = min(128 if compiler.mesh.devices.flat[0].platform == "cpu" else 1024, context)
 
         def with_slots(spec: CacheSpec) -> jax.ShapeDtypeStruct:
@@ -58,17 +59,19 @@ class Cached:
             for layer_type, sharding in cache_shardings.items()
         }
         self._head = program(self._run_head)
-        all_shardings = [cache_shardings[layer_type] for layer_type in self._layer_types]
+        all_shardings = {owner: cache_shardings[self._layer_types[owner]] for owner in self._cache_owners}
         self._copy = program(_copy_slot, donate_argnums=1, out_shardings=all_shardings)
         self._images = _ImageFeatures(compiler, layout, self._model_config) if isinstance(model, VisionLM) else None
 
-    def _run_embedding(self, batch: dict[str, Array], weights: Weights) -> dict[str, Array]:
+    def _run_embedding(self, batch: dict[str, Array], weights: Weights) -> tuple[dict[str, Array], list[Array] | None]:
+        """Returns the batch with the first layer's input as "x", and any per-layer inputs."""
         body = _partial_model(self._layout, weights).model
         batch = dict(batch)
         x = body.embed_tokens(batch["x"])
         if "image_features" in batch:
             x = jnp.where(batch.pop("is_image")[..., None], batch.pop("image_features"), x)
-        return batch | {"x": body.first_layer_input(x, jnp.maximum(batch["positions"], 0))}
+        first_input = body.first_layer_input(x, jnp.maximum(batch["positions"], 0))
+        return batch | {"x": first_input}, body.per_layer_inputs(batch["x"], x)
 
     def _run_layer(
         self, layer_type: Any, batch: dict[str, Array], cache: LayerCache, weights: Weights, index: Array | None
@@ -77,7 +80,7 @@ class Cached:
         if index is not None:
             weights = {name: stack[index] for name, stack in weights.items()}
         body = _partial_model(self._layout, weights).model
-        decode_batch = DecodeBatch(batch["slots"], batch["positions"], batch["ends"])
+        decode_batch = DecodeBatch(batch["slots"], batch["positions"], batch["ends"], batch.get("per_layer_input"))
         return body.decode_step(layer_type, batch["x"], cache, decode_batch)
 
     def _run_head(self, batch: dict[str, Array], weights: Weights) -> Array:
@@ -88,7 +91,8 @@ class Cached:
 
     def set_weights(self, weights: Weights | None) -> None:
         weights = weights or {}
-        self._caches: list[LayerCache] = []
+        self._caches: dict[int, LayerCache] = {}
+        """By the layer that writes it."""
         stacks = {name: one for name, one in weights.items() if name.startswith(STACK)}
         self._other_weights = {name: one for name, one in weights.items() if name not in stacks}
         self._layer_weights: list[tuple[Weights, Any]] = []
@@ -137,17 +141,18 @@ class Cached:
     def __call__(self, slot_inputs: Sequence[SlotInput]) -> Array:
         batch = self._padded_batch(slot_inputs)
         if not self._caches:
-            self._caches = [self._empty_cache(layer_type) for layer_type in self._layer_types]
+            self._caches = {owner: self._empty_cache(self._layer_types[owner]) for owner in set(self._cache_owners)}
         if self._images:
             batch |= self._images(slot_inputs, batch["x"].shape)
-        batch = self._embed(batch, self._other_weights)
+        batch, per_layer_inputs = self._embed(batch, self._other_weights)
         compiled = {}
-        for layer_type, program in self._layers.items():
-            first = self._layer_types.index(layer_type)
-            compiled[layer_type] = program.compile(batch, self._caches[first], *self._layer_weights[first])
-        for index, layer_type in enumerate(self._layer_types):
-            run = compiled[layer_type]
-            batch["x"], self._caches[index] = run(batch, self._caches[index], *self._layer_weights[index])
+        for index, (layer_type, owner) in enumerate(zip(self._layer_types, self._cache_owners, strict=True)):
+            if per_layer_inputs:
+                batch["per_layer_input"] = per_layer_inputs[index]
+            arguments = batch, self._caches[owner], *self._layer_weights[index]
+            if layer_type not in compiled:
+                compiled[layer_type] = self._layers[layer_type].compile(*arguments)
+            batch["x"], self._caches[owner] = compiled[layer_type](*arguments)
         return self._head(batch, self._other_weights)
 
     def copy(self, source: int, target: int) -> None:
@@ -162,8 +167,8 @@ class Cached:
         return int(scratch + sum(one.addressable_shards[0].data.nbytes for one in arrays))
 
 
-def _copy_slot(slots: dict[str, Array], caches: list[LayerCache]) -> list[Any]:
-    return [tuple(array.at[slots["target"]].set(array[slots["source"]]) for array in cache) for cache in caches]
+def _copy_slot(slots: dict[str, Array], caches: dict[int, LayerCache]) -> Any:
+    return jax.tree.map(lambda array: array.at[slots["target"]].set(array[slots["source"]]), caches)
 
 
 class _ImageFeatures:

@@ -15,6 +15,7 @@ from easylaunch.data.images.image_tokens import ImageTokens
 from easylaunch.data.text.tokenizer import Tokenizer
 from easylaunch.errors import DataError, UsageError
 from easylaunch.generation.settings import ChatPrompt
+from easylaunch.models.families import why_no_images
 from easylaunch.models.settings.vision import IMAGE, VisionLanguage
 from easylaunch.runs.record import RunRecord
 
@@ -53,6 +54,7 @@ class Prompts:
         """Set this before encoding the first prompt."""
         self._tokenizer = tokenizer
         self._vision_config = model_config if isinstance(model_config, VisionLanguage) else None
+        self._why_no_images = why_no_images(model_config)
 
     @cached_property
     def chat(self) -> ChatEncoder:
@@ -70,9 +72,8 @@ class Prompts:
             name = "tools" if chat_prompt.tools else TEMPLATE_KWARGS
             raise UsageError(f"{where} has {name}, which only a chat template reads. Give messages, or remove that.")
         if chat_prompt.images and not (self._vision_config and are_messages(prompt)):
-            raise UsageError(
-                f"{where} has an image, which needs a vision_language model with a chat template. Remove it."
-            )
+            fault = f"{where} has an image, which needs a vision_language model with a chat template"
+            raise UsageError(f"{fault}{self._why_no_images}. Remove it.")
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(prompt, str):
             return Encoded(self._text(prompt, where))

@@ -1,5 +1,6 @@
-"""A LoRA run's copy of the base model's values that a PEFT adapter holds, so that its export needs no base.
+"""A run's copies of the base model's values that its export holds, so that exporting needs no base.
 
+For a full fine-tune those are the parts that are never loaded. For LoRA they are what a PEFT adapter holds:
 PEFT stores a trained token's row in full, not as a change, and stores all of a layer if any part of it was trained.
 """
 
@@ -11,14 +12,15 @@ import safetensors.numpy
 from easylaunch.context import Context
 from easylaunch.errors import StorageError
 from easylaunch.hub.checkpoint import base_tensors, rows_of
-from easylaunch.hub.configs import write_config
-from easylaunch.hub.names import EMBEDDING, HEAD, Names
+from easylaunch.hub.configs import weights_family
+from easylaunch.hub.names import BY_TOKEN, EMBEDDING, HEAD, Names
 from easylaunch.hub.peft import base_weights_in_adapter
-from easylaunch.hub.pretrained import PretrainedRun
+from easylaunch.hub.pretrained import Pretrained, PretrainedRun
 from easylaunch.hub.tensors import Index, Tensor, Tensors, from_safetensors, grown, on_demand
 from easylaunch.models.lora import ADDED
 from easylaunch.models.settings import LanguageNetwork
-from easylaunch.runs.folder import BASE_VALUES, RunFolder
+from easylaunch.reporting.log import Log
+from easylaunch.runs.folder import BASE_VALUES, UNTRAINED, RunFolder
 
 _TOKEN_ROWS = ".token_rows"
 
@@ -34,8 +36,7 @@ def save_base_values(context: Context, base_only: Collection[str], folder: RunFo
     trained = {member for name in layout.shapes if name not in base_only for member in layout.members(name)}
     if not ids and not model.new_tokens and all(name.endswith(ADDED) for name in trained):
         return
-    family, _ = write_config(base.model_config)
-    names = Names(base.model_config, family)
+    names = Names(base.model_config, weights_family(base.model_config))
     tensors = base.tensors()
     whole = base_weights_in_adapter(trained, names, bool(ids), bool(model.new_tokens))
     values = {name: np.ascontiguousarray(tensors[name].whole()) for name in whole}
@@ -47,6 +48,16 @@ def save_base_values(context: Context, base_only: Collection[str], folder: RunFo
             folder.write(BASE_VALUES, safetensors.numpy.save(values))
     except (OSError, StorageError) as error:
         context.log.warning(f"{folder}/{BASE_VALUES} is not saved ({error}), so `export --adapter` will read the base.")
+
+
+def save_untrained(source: Pretrained, folder: RunFolder, log: Log) -> None:
+    """Copies the parts of `source` that are not loaded, so that a run which holds all the others needs no base."""
+    try:
+        if not folder.has(UNTRAINED) and (untrained := source.untrained()):
+            untrained.save(folder.path / UNTRAINED)
+            folder.upload()
+    except (OSError, StorageError, safetensors.SafetensorError) as error:
+        log.warning(f"{folder}/{UNTRAINED} is not saved ({error}), so `export` will need {source.name}. Keep it.")
 
 
 def saved_base_tensors(run: PretrainedRun, names: Names) -> Tensors:
@@ -61,7 +72,7 @@ def saved_base_tensors(run: PretrainedRun, names: Names) -> Tensors:
             matrix = name.removesuffix(_TOKEN_ROWS)
             tensors[matrix] = _with_known_rows(tensors[matrix], run.record.token_ids, tensor.whole())
         else:
-            tensors[name] = grown(tensor, new_tokens) if name in (EMBEDDING, HEAD) else tensor
+            tensors[name] = grown(tensor, new_tokens) if name in BY_TOKEN else tensor
     return tensors
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from easylaunch.checkpoint import hook_state
 from easylaunch.checkpoint.items import read_item
 from easylaunch.hub.configs import family_of
-from easylaunch.hub.names import EMBEDDING, HEAD, Names, unstacked
+from easylaunch.hub.names import BY_TOKEN, EMBEDDING, HEAD, Names, unstacked
 from easylaunch.hub.quantizing import as_trained
 from easylaunch.hub.tensors import Tensor, Tensors, dtype_for, grown
 from easylaunch.models.lora import ADDED
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def base_tensors(base: "Pretrained", new_tokens: int) -> Tensors:
-    return {name: grown(x, new_tokens) if name in (EMBEDDING, HEAD) else x for name, x in base.tensors().items()}
+    return {name: grown(x, new_tokens) if name in BY_TOKEN else x for name, x in base.tensors().items()}
 
 
 def weight_names(base: "Pretrained") -> set[str]:

@@ -11,9 +11,10 @@ from easylaunch.config.layers import Origin, from_object
 from easylaunch.config.merge import merge
 from easylaunch.config.tree import derive
 from easylaunch.errors import ConfigError
-from easylaunch.hub import vision_configs
+from easylaunch.hub import multimodal, vision_configs
 from easylaunch.hub.decoder_configs import canonical_decoder, decoder_config, read_decoder
-from easylaunch.models.families import FAMILIES, OWN, Family, families_of
+from easylaunch.models.families import FAMILIES, families_of
+from easylaunch.models.family import OWN, Family
 from easylaunch.models.settings import KINDS, Network, Transformer, VisionLanguage
 
 _DROPOUT = re.compile(r".*(dropout|pdrop)")
@@ -32,14 +33,21 @@ _BUILT_IN_CODE = {
 
 
 def read_config(
-    config: dict[str, Any], where: str, ignored: Collection[str] = (), preparation: Callable[[], Any] = dict
+    config: dict[str, Any],
+    where: str,
+    ignored: Collection[str] = (),
+    preparation: Callable[[], Any] = dict,
+    has_head: Callable[[], bool | None] = lambda: None,
 ) -> Network:
     """Converts a config.json to model settings. Every key is honoured, known not to change the model, or refused.
 
-    `preparation` returns the preprocessor config, and is called only for a vision-language model.
+    `preparation` returns the preprocessor config, and is called only for a vision-language model. `has_head` says
+    whether the weights include an output matrix, if that is known, and is called only if the config contradicts itself.
     """
     try:
         family, settings = _read(config, where, ignored)
+        if family.text_families:
+            settings["tie_word_embeddings"] = multimodal.is_tied(config, settings["tie_word_embeddings"], has_head)
     except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
         raise ConfigError(f"{where}: {error}. Mend the file, or use another model.") from None
     if family.kind == "vision_language":
@@ -56,11 +64,21 @@ def _checked(cls: type[Network], settings: dict[str, Any], where: str) -> Networ
 def _read(config: dict[str, Any], where: str, ignored: Collection[str]) -> tuple[Family, dict[str, Any]]:
     rest = {key: value for key, value in config.items() if key not in ignored}
     name, family = _family(rest, where)
-    if (quantization := rest.pop("quantization_config", None)) and not _is_dequantized(quantization):
-        fault = "quantization_config says that the weights are quantized, and not as MXFP4 or block FP8"
-        raise ConfigError(f"{where}: {fault}. Use the original model.")
+    rest.pop("quantization_config", None)
     if name == OWN:
         rest.pop("parts", None)
+    if family.text_families:
+        text_type, text = multimodal.text_config(rest, name, family)
+        text = {key: value for key, value in text.items() if key not in ignored}
+        place = f"{where}, text_config" if "text_config" in rest else where
+        return family, _settings(text, place, ignored, text_type, family.text_families[text_type]) | {"family": name}
+    return family, _settings(rest, where, ignored, name, family) | {"family": name}
+
+
+def _settings(
+    config: dict[str, Any], where: str, ignored: Collection[str], name: str, family: Family
+) -> dict[str, Any]:
+    rest = dict(config)
     if family.kind == "transformer":
         settings = read_decoder(rest, name, family)
     else:
@@ -77,21 +95,20 @@ def _read(config: dict[str, Any], where: str, ignored: Collection[str]) -> tuple
         text = {"model_type": "llama", **rest.pop("text_config")}
         vision = dict(rest.pop("vision_config"))
         inner, decoder = _read(text, f"{where}, text_config", [*ignored, *vision_configs.DECODER_HARMLESS])
-        if inner.kind != "transformer" or inner.module_names or inner.experts:
+        if inner.kind != "transformer" or not _is_plain(inner):
             raise ValueError(f"a {inner.architecture} is not implemented as its text_config")
         settings = decoder | vision_configs.read_encoder(vision) | settings
         _refuse(vision, [*ignored, *vision_configs.ENCODER_HARMLESS], f"{where}, vision_config", name)
-    usual = [key for key, value in family.required_values.items() if config.get(key, value) == value]
+    usual = [key for key, value in family.required_values.items() if config.get(key) in (None, value)]
     _refuse(rest, [*ignored, *family.ignored_keys, *usual], where, name)
     for key in family.required_values.keys() - {*usual, *ignored}:
         raise ConfigError(_unknown(where, key, config[key], name))
-    return family, settings | {"family": name}
+    return settings
 
 
-def _is_dequantized(quantization: dict[str, Any]) -> bool:
-    method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
-    is_block = isinstance(block, list) and len(block) == 2 and all(type(side) is int and side > 0 for side in block)
-    return method == "mxfp4" or (method == "fp8" and is_block)
+def _is_plain(family: Family) -> bool:
+    """Whether the family's weights have our names, as the decoder of a vision-language model needs."""
+    return not (family.module_names or family.experts or family.has_untrained_parts)
 
 
 def _refuse(rest: dict[str, Any], harmless: Collection[str], where: str, name: str) -> None:
@@ -114,17 +131,27 @@ def dropout_rates(config: dict[str, Any]) -> dict[str, Any]:
 
 def _family(rest: dict[str, Any], where: str) -> tuple[str, Family]:
     model_type, classes, code = (rest.pop(key, None) for key in ("model_type", "architectures", "auto_map"))
-    if code and not {str(one).split("--")[-1] for one in code.values()} & _BUILT_IN_CODE.get(str(model_type), set()):
-        raise ConfigError(f"{where}: auto_map names remote code, which is never run. Use a model that needs none.")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        known = ", ".join(name for name in FAMILIES if not name.startswith(OWN))
-        raise ConfigError(f"{where}: model_type {model_type!r} is not implemented. The families are {known}.")
+        raise ConfigError(f"{where}: {_unknown_family(model_type, classes)}")
+    is_built_in = {str(one).split("--")[-1] for one in (code or {}).values()} & _BUILT_IN_CODE.get(model_type, set())
+    if code and not is_built_in and not FAMILIES[model_type].registration:  # That says what the code does.
+        raise ConfigError(f"{where}: auto_map names remote code, which is never run. Use a model that needs none.")
     if model_type == "mistral" and rest.get("layer_types"):  # As transformers does.
         model_type = "ministral"
     family = FAMILIES[model_type]
     if classes and classes not in ([family.architecture], [family.architecture.replace("Ministral", "Mistral")]):
         raise ConfigError(f"{where}: the architecture {classes} is not implemented. Use a {family.architecture}.")
     return model_type, family
+
+
+def _unknown_family(model_type: Any, classes: Any) -> str:
+    known = ", ".join(name for name in FAMILIES if not name.startswith(OWN) and not name.endswith("_text"))
+    architecture = classes[0] if isinstance(classes, list) and classes else "ItsClassForCausalLM"
+    return (
+        f"model_type {model_type!r} is not implemented. The families are {known}. If it is a decoder like one of them, "
+        f"add it in a recipe given as --config: easylaunch.register_family({model_type!r}, {architecture!r}, "
+        "like='llama'). docs/extending.md says how to describe its differences."
+    )
 
 
 def canonical_architecture(model_config: Network) -> dict[str, Any]:
@@ -141,18 +168,22 @@ def family_of(model_config: Network) -> str:
 
 
 def write_config(model_config: Network, has_parts: bool = False) -> tuple[str, dict[str, Any]]:
-    """Returns the model's family, and a config.json that both transformers 4 and 5 can read."""
+    """Returns the family that fits the model, and a config.json that both transformers 4 and 5 can read.
+
+    For the text model of a multimodal family, that is a family of text alone.
+    """
     if isinstance(model_config, Transformer) and has_parts:
         return _first_that_fits(model_config, [OWN])
     if isinstance(model_config, Transformer) and not isinstance(model_config, VisionLanguage):
-        return _first_that_fits(model_config, [family_of(model_config), *families_of("transformer")])
+        built_in = [name for name in families_of("transformer") if not FAMILIES[name].registration]
+        return _first_that_fits(model_config, [family_of(model_config), *built_in])
     name = family_of(model_config)
     values = canonical_architecture(model_config)
     config = _named(name) | {
         FAMILIES[name].config_key_names.get(key, key): values[key] for key in FAMILIES[name].config_defaults
     }
     if isinstance(model_config, VisionLanguage):
-        plain = [one for one in families_of("transformer") if not (FAMILIES[one].module_names or FAMILIES[one].experts)]
+        plain = [one for one in families_of("transformer") if _is_plain(FAMILIES[one])]
         text = _first_that_fits(model_config, plain)[1] | {"pad_token_id": None}
         config |= {"text_config": text, "vision_config": vision_configs.encoder_config(model_config)}
     if name == "mamba":
@@ -163,6 +194,12 @@ def write_config(model_config: Network, has_parts: bool = False) -> tuple[str, d
     return name, config
 
 
+def weights_family(model_config: Network) -> str:
+    """The family that names the weights of a pretrained model, or of a run that started from one."""
+    name = family_of(model_config)
+    return name if FAMILIES[name].has_untrained_parts else write_config(model_config)[0]
+
+
 def _named(name: str) -> dict[str, Any]:
     return {"model_type": name, "architectures": [FAMILIES[name].architecture]}
 
@@ -171,7 +208,8 @@ def _first_that_fits(model_config: Transformer, names: list[str]) -> tuple[str, 
     """The first family whose config.json reads back as this decoder."""
     model_config = derive(model_config)
     for name in names:
-        if name != OWN and bool(FAMILIES[name].experts) != bool(model_config.num_experts):
+        family = FAMILIES[name]
+        if family.text_families or ("num_experts" in family.config_defaults and not model_config.num_experts):
             continue
         config = _named(name) | decoder_config(model_config, name)
         # These transformers classes need the head count to divide hidden_size, even if head_dim is set.

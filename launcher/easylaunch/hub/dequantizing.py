@@ -1,6 +1,8 @@
-"""Reads models that are published in MXFP4 or in block-scaled FP8, as float32, slice by slice."""
+"""Reads models that are published in MXFP4 or in FP8, as float32, slice by slice."""
 
 import json
+import math
+import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,11 +12,14 @@ import ml_dtypes
 import numpy as np
 
 from easylaunch.errors import ConfigError
+from easylaunch.hub.quantized_configs import fp8_block
 from easylaunch.hub.tensors import Index, Tensor, Tensors, from_safetensors
 
 _DTYPES = {"U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 _FP4 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 _FP4_BLOCK = 32
+_ACTIVATION_SCALE = re.compile(r"[._](activation|input|output|[qkv]|kv)_scale(_ub)?$")
+"""The scales with which a server would quantize activations and its cache. Nothing here does."""
 
 
 def dequantized_tensors(paths: Sequence[Path], quantization: dict[str, Any], where: str) -> Tensors:
@@ -22,11 +27,13 @@ def dequantized_tensors(paths: Sequence[Path], quantization: dict[str, Any], whe
     tensors = from_safetensors(paths)
     raw = {name: tensor for path in paths for name, tensor in _raw_tensors(path).items()}
     for name in list(tensors):
-        if name.endswith("_scale_inv") and (weight := name.removesuffix("_scale_inv")) in raw:
+        # Both names mean a factor that the codes are multiplied by.
+        if (weight := re.sub("_scale(_inv)?$", "", name)) != name and weight in raw:
             scales = raw.get(name, tensors[name])
             del tensors[name]
-            block = quantization.get("weight_block_size") or (0, 0)
-            tensors[weight] = _from_fp8(raw[weight], scales, block, f"{where}: {name}")
+            tensors[weight] = _from_fp8(raw[weight], scales, fp8_block(quantization), f"{where}: {name}")
+        elif _ACTIVATION_SCALE.search(name):
+            del tensors[name]
         elif name.endswith("_blocks") and {name, (weight := name.removesuffix("_blocks")) + "_scales"} <= raw.keys():
             del tensors[name], tensors[f"{weight}_scales"]
             tensors[weight] = _from_mxfp4(raw[name], raw[f"{weight}_scales"], f"{where}: {name}").swapped(1, 2)
@@ -47,11 +54,20 @@ def _raw_tensors(path: Path) -> Tensors:
     return {name: Tensor(tuple(about["shape"]), partial(read, about)) for name, about in own.items()}
 
 
-def _from_fp8(codes: Tensor, scales: Tensor, block: Sequence[int], subject: str) -> Tensor:
-    """Each block of a matrix has one scale. The last blocks may be partial."""
-    grid = tuple(-(-size // (side or 1)) for size, side in zip(codes.shape[-2:], block, strict=False))
-    if scales.shape != (*codes.shape[:-2], *grid) or len(grid) != 2:
+def _without_ones(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _from_fp8(codes: Tensor, scales: Tensor, block: Sequence[int] | None, subject: str) -> Tensor:
+    """Each block has one scale, and the last blocks may be partial. With no `block`, each row or matrix has one."""
+    matrices = codes.shape[:-2]
+    if block is None or math.prod(scales.shape) == math.prod(matrices):
+        block = codes.shape[-2:] if math.prod(scales.shape) == math.prod(matrices) else (1, *codes.shape[-1:])
+    grid = tuple(-(-size // side) for size, side in zip(codes.shape[-2:], block, strict=False))
+    if len(grid) != 2 or _without_ones(scales.shape) != _without_ones((*matrices, *grid)):
         raise ConfigError(f"{subject} is {scales.shape}, which does not fit weight_block_size. Fetch the model again.")
+    if scales.shape != (*matrices, *grid):
+        scales = Tensor.of(scales.whole().reshape(*matrices, *grid))
 
     def read(index: Index) -> np.ndarray:
         rows, columns = (np.arange(part.start, part.stop) // side for part, side in zip(index[-2:], block, strict=True))

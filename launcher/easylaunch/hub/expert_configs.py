@@ -48,6 +48,8 @@ def expert_config(config: dict[str, Any], model_config: Transformer, model_type:
     if model_type == "gpt_oss":
         rope = scaling or {"rope_type": "default"}
         return {"intermediate_size": model_config.moe_intermediate_size, "rope_scaling": rope}
+    if model_type not in ("glm4_moe", "deepseek_v3"):
+        return {}
     # The layers that predict further tokens are not loaded, so an export has none.
     found: dict[str, Any] = {"first_k_dense_replace": len(dense), "num_nextn_predict_layers": 0}
     found["attention_bias"] = bool(model_config.attention_bias)

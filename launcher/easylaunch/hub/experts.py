@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from easylaunch.hub.tensors import Tensor, Tensors, interleaved, joined, stacked
-from easylaunch.models.families import Family
+from easylaunch.models.family import Family
 
 _OURS = re.compile(r"(.*\.experts)\.(gate|up|down)_proj\.(weight|bias)")
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")

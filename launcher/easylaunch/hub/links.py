@@ -18,9 +18,9 @@ from easylaunch.hub.pretrained import Adapter, Pretrained, PretrainedModel, Pret
 from easylaunch.io.atomic import atomic_write
 from easylaunch.io.caches import cache_root, hard_link
 from easylaunch.reporting.log import Log
-from easylaunch.runs.folder import BASE_LINKS, CONFIG, FORK_LINKS, RECORD, TOKENIZER, RunFolder
+from easylaunch.runs.folder import BASE_LINKS, CONFIG, FORK_LINKS, RECORD, TOKENIZER, UNTRAINED, RunFolder
 
-_MODEL_FILES = ("*config.json", "*.safetensors.index.json")
+_MODEL_FILES = ("*config.json", "*.safetensors.index.json", "*.py")
 
 
 def keep_base(context: Context, folder: RunFolder) -> None:
@@ -72,7 +72,7 @@ def _files(base: Pretrained) -> dict[Path, Path]:
         root = base.checkpoint.folder.path
         items = [one for one in (root / base.checkpoint.name).iterdir() if one.name not in ("optimizer", HOLDS)]
         inner = (file for item in [*items, root / TOKENIZER] for file in item.rglob("*") if file.is_file())
-        files = [root / RECORD, root / CONFIG, *filter(Path.is_file, items), *inner]
+        files = [root / RECORD, root / CONFIG, *filter(Path.is_file, [*items, root / UNTRAINED]), *inner]
     else:
         assert isinstance(base, PretrainedModel)
         root = Path(base.name)

@@ -9,12 +9,16 @@ from flax import nnx
 
 from easylaunch.errors import ConfigError
 from easylaunch.hub import experts
+from easylaunch.hub.multimodal import published_name
 from easylaunch.hub.tensors import Tensor, Tensors, joined
 from easylaunch.models.families import FAMILIES
 from easylaunch.models.settings import Network
 from easylaunch.models.stack_names import built_in_stack, member_names
 
 EMBEDDING, HEAD, STACK = "model.embed_tokens.weight", "lm_head.weight", "model.layers."
+PER_LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"
+BY_TOKEN = EMBEDDING, HEAD, PER_LAYER_EMBEDDING
+"""The weights that have a row for each token."""
 _BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)$")
 """Constants that older files store beside the weights."""
 
@@ -37,6 +41,7 @@ class Names:
         empty = {".".join(map(str, path)): Tensor(leaf.shape, np.zeros) for path, leaf in stored}  # type: ignore[arg-type]
         self._layers = model_config.num_hidden_layers
         self._empty = unstacked(empty)
+        self.has_experts = any(map(experts.fused_name, self._empty))
         self.shapes = {name: tensor.shape for name, tensor in self._empty.items()}
         self.parts: dict[str, list[str]] = {}
         """Maps each of the family's weight names to our weights that it holds: several, if it is fused."""
@@ -72,7 +77,8 @@ class Names:
 
     def to_files(self, tensors: Tensors) -> Tensors:
         """The weights as the family's published files hold them."""
-        return experts.to_files(self.to_theirs(tensors), self.family)
+        stored = experts.to_files(self.to_theirs(tensors), self.family)
+        return {published_name(name, self.family): tensor for name, tensor in stored.items()}
 
     def to_ours(self, tensors: Tensors, where: str) -> Tensors:
         tensors = self._tidied(tensors, where)

@@ -9,7 +9,8 @@ import numpy as np
 from easylaunch.errors import ConfigError, UsageError
 from easylaunch.hub.checkpoint import rows_of
 from easylaunch.hub.experts import fused_name
-from easylaunch.hub.names import EMBEDDING, HEAD, Names
+from easylaunch.hub.multimodal import module_name
+from easylaunch.hub.names import EMBEDDING, HEAD, PER_LAYER_EMBEDDING, Names
 from easylaunch.hub.quantizing import whole_name
 from easylaunch.hub.tensors import Tensor, Tensors
 from easylaunch.models.settings import Lora
@@ -25,6 +26,7 @@ def merged(base: Tensors, adapter: Tensors, config: dict[str, Any], names: Names
     `names` describes the result, whose head may be untied even if the base's is tied.
     """
     adapter = {name.removeprefix(_ROOT): tensor for name, tensor in adapter.items()}
+    adapter = {module_name(name, names.family): adapter[name] for name in _in_text_model(adapter, names, where)}
     weights = base | _merged_experts(base, adapter, config, names, where)
     adapter = {name.replace(".base_layer.", "."): tensor for name, tensor in adapter.items()}
     embedding, head = names.theirs(EMBEDDING), names.theirs(HEAD)
@@ -60,6 +62,16 @@ def merged(base: Tensors, adapter: Tensors, config: dict[str, Any], names: Names
     if adapter:
         raise ConfigError(f"{where}: {min(adapter)} is unexpected in a LoRA adapter. Merge it with PEFT instead.")
     return {name: weights[name] for name in names.parts}
+
+
+def _in_text_model(adapter: Tensors, names: Names, where: str) -> list[str]:
+    """Leaves out a tower's adapters. Training on text alone leaves their B at zero, so they change nothing."""
+    pattern = names.family.untrained
+    others = {name for name in adapter if pattern and re.match(pattern, name)}
+    for name in sorted(others):
+        if ".lora_A." not in name and (".lora_B." not in name or adapter[name].whole().any()):
+            raise ConfigError(f"{where}: {name} is outside the text model. Merge the adapter with PEFT instead.")
+    return [name for name in adapter if name not in others]
 
 
 def _scale(config: dict[str, Any], layer: str, rank: int) -> np.float32:
@@ -135,6 +147,8 @@ def _whole_layers(trained: Collection[str], names: Names, has_token_rows: bool, 
     has_both = has_token_rows and "lm_head.lora_A" in trained
     if grown or has_both or (HEAD not in names.shapes and embedding in whole):
         whole |= {embedding, head}
+    if grown and PER_LAYER_EMBEDDING in names.shapes:
+        whole.add(names.theirs(PER_LAYER_EMBEDDING).removesuffix(".weight"))
     return whole
 
 
@@ -183,9 +197,10 @@ def adapter(
         tensors[f"{layer}.{_ROWS}"] = Tensor.of(rows_of(fused[f"{layer}.weight"], token_ids))
     short = {layer: layer.split(".")[-1] for layer in layers}
     short_ranks = {short[layer]: rank for layer, rank in ranks.items()}
-    # If all layers with the same short name have the same rank, list them by short name. With experts, PEFT would take
-    # a short name for theirs too.
-    if not names.family.experts and all(ranks.get(layer) == short_ranks.get(short[layer]) for layer in layers):
+    # If all layers with the same short name have the same rank, list them by short name. With experts or towers, PEFT
+    # would take a short name for theirs too.
+    is_alone = not names.has_experts and not names.family.text_families
+    if is_alone and all(ranks.get(layer) == short_ranks.get(short[layer]) for layer in layers):
         ranks = short_ranks
     wider = {layer: rank for layer, rank in (ranks | expert_ranks).items() if rank != lora.rank}
     config: dict[str, Any] = {
@@ -203,7 +218,7 @@ def adapter(
     if expert_ranks:
         config["target_parameters"] = sorted(expert_ranks)
     if with_rows:
-        config["trainable_token_indices"] = {short[one]: list(token_ids) for one in with_rows}
+        config["trainable_token_indices"] = {short[one] if is_alone else one: list(token_ids) for one in with_rows}
     return {_ROOT + name: tensor for name, tensor in tensors.items()}, config
 
 

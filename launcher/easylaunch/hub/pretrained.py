@@ -21,15 +21,19 @@ from easylaunch.errors import ConfigError, RunError, UsageError
 from easylaunch.hub.configs import dropout_rates, family_of, model_config_of, read_config
 from easylaunch.hub.files import KEY, ModelFiles
 from easylaunch.hub.parts import Parts, read_parts, settings_in
+from easylaunch.hub.quantized_configs import check_quantization
 from easylaunch.hub.vision_configs import read_preparation
 from easylaunch.io.caches import cache_root, file_digest
 from easylaunch.io.storage import Remote
-from easylaunch.models.families import OWN
+from easylaunch.models.families import FAMILIES
+from easylaunch.models.family import OWN
+from easylaunch.models.registry import restore_family
 from easylaunch.models.settings import KINDS, LanguageNetwork, Lora, Network, VisionLanguage, model_name
-from easylaunch.runs.folder import BASE_LINKS, CHECKPOINTS, CONFIG, TOKENIZER, RunFolder
+from easylaunch.runs.folder import BASE_LINKS, CHECKPOINTS, CONFIG, TOKENIZER, UNTRAINED, RunFolder
 
 if TYPE_CHECKING:
     from easylaunch.hub.tensors import Tensors
+    from easylaunch.hub.untrained import Untrained
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json")
 _ADAPTER_KEYS = re.compile(
@@ -73,6 +77,9 @@ class Pretrained(Protocol):
 
     def tensors(self) -> "Tensors":
         """The weights under our names, with a separate tensor for each layer."""
+
+    def untrained(self) -> "Untrained | None":
+        """The rest of the model, if its family has parts that are not loaded."""
 
 
 def _is_path_or_url(name: str) -> bool:
@@ -162,8 +169,10 @@ class PretrainedModel:
 
     def __init__(self, files: ModelFiles, config: dict[str, Any], ignored: Collection[str]) -> None:
         self.files, self.name, self.config = files, files.name, config
-        self.model_config: Any = read_config(config, f"{files}/config.json", ignored, self._preparation)
-        self.dropout = dropout_rates(config)
+        check_quantization(files, config)
+        self.model_config: Any = read_config(config, f"{files}/config.json", ignored, self._preparation, self._has_head)
+        self.family = FAMILIES[family_of(self.model_config)]
+        self.dropout = dropout_rates(self._text_config)
         self.has_parts = bool(config.get("parts")) and config["model_type"] == OWN
 
     def parts(self) -> Parts:
@@ -176,6 +185,24 @@ class PretrainedModel:
     def _preparation(self) -> Any:
         alone = self.files.table("preprocessor_config.json")
         return alone or (self.files.table("processor_config.json") or {}).get("image_processor", {})
+
+    @property
+    def _text_config(self) -> dict[str, Any]:
+        """The config, over that of the text model if this is a multimodal model."""
+        inner = self.config.get("text_config") if self.family.text_families else None
+        return (inner or {}) | {key: value for key, value in self.config.items() if value is not None}
+
+    def _has_head(self) -> bool | None:
+        """Whether the weights include an output matrix, or None if that would take a download of them."""
+        if index := self.files.table(f"{self.stem}.safetensors.index.json"):
+            names = list(index.get("weight_map", ()))
+        elif self.files.is_local and (path := self.files.find(f"{self.stem}.safetensors")):
+            from easylaunch.hub.tensors import from_safetensors
+
+            names = list(from_safetensors([path]))
+        else:
+            return None
+        return any(name.endswith("lm_head.weight") for name in names)
 
     @cached_property
     def paths(self) -> list[Path]:
@@ -208,18 +235,35 @@ class PretrainedModel:
         return [os.path.realpath(self.name) if self.files.is_local else self.name]
 
     def generation(self) -> dict[str, Any]:
-        ids = {key: value for key, value in self.config.items() if key.endswith("_token_id") and value is not None}
+        ids = {
+            key: value for key, value in self._text_config.items() if key.endswith("_token_id") and value is not None
+        }
+        if self.family.text_families:  # The others mark images and sound.
+            ids = {key: ids[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in ids}
         return ids | (self.files.table("generation_config.json") or {})
 
-    def tensors(self) -> "Tensors":
+    def _split_tensors(self) -> "tuple[Tensors, Tensors]":
         from easylaunch.hub.dequantizing import dequantized_tensors
-        from easylaunch.hub.names import Names
         from easylaunch.hub.tensors import from_safetensors
+        from easylaunch.hub.untrained import split
 
         if quantization := self.config.get("quantization_config"):
             tensors = dequantized_tensors(self.paths, quantization, str(self.files))
         else:
             tensors = from_safetensors(self.paths)
+        return split(tensors, self.model_config, self.family)
+
+    def untrained(self) -> "Untrained | None":
+        from easylaunch.hub.untrained import Untrained, kept_files
+
+        if not self.family.has_untrained_parts:
+            return None
+        return Untrained(self.config, kept_files(self.files, self.config, self.family), self._split_tensors()[1])
+
+    def tensors(self) -> "Tensors":
+        from easylaunch.hub.names import Names
+
+        tensors = self._split_tensors()[0]
         if self.has_parts:  # Its files have our names.
             return tensors
         return Names(self.model_config, family_of(self.model_config)).to_ours(tensors, str(self.files))
@@ -267,6 +311,7 @@ class Adapter(PretrainedModel):
             raise ConfigError(f"{error} {advice}") from None
         if not isinstance(self.base.model_config, LanguageNetwork):
             raise ConfigError(f"{KEY}: the base of {files} is no model of text. Mend base_model_name_or_path.")
+        self.family = FAMILIES[family_of(self.base.model_config)]
         self.adapter = from_safetensors(self.paths)
         self.dropout = self.base.dropout | dropout_rates(config)
         ends = [
@@ -296,6 +341,9 @@ class Adapter(PretrainedModel):
     def generation(self) -> dict[str, Any]:
         return self.base.generation() | super().generation()
 
+    def untrained(self) -> "Untrained | None":
+        return self.base.untrained()
+
     def tensors(self) -> "Tensors":
         from easylaunch.hub.configs import write_config
         from easylaunch.hub.names import Names
@@ -324,6 +372,7 @@ class PretrainedRun:
         self.is_built_in = self.config["model"]["type"] in KINDS
         self.has_parts = self.is_built_in and bool(settings_in(self.config["model"]))
         self._base = base
+        restore_family(self.record.family)
 
     def parts(self) -> Parts:
         return Parts(settings_in(self.config["model"]), self.checkpoint.folder.path)
@@ -397,3 +446,14 @@ class PretrainedRun:
 
         new_tokens = self.config["model"].get("new_tokens", 0)
         return merged_tensors(self, base_tensors(self.base, new_tokens) if self.needs_base else {})
+
+    def untrained(self) -> "Untrained | None":
+        """From the run's own copy. An adapter's run has none, since it needs its base anyway."""
+        from easylaunch.hub.untrained import Untrained
+
+        folder = self.checkpoint.folder
+        if not self.is_built_in or not FAMILIES[family_of(self.model_config)].has_untrained_parts:
+            return None
+        if folder.has(UNTRAINED):
+            return Untrained.load(folder.local(UNTRAINED))
+        return self.base.untrained() if self.record.base else None

@@ -8,7 +8,16 @@ import numpy as np
 from easylaunch.hub.experts import fused_name
 from easylaunch.hub.names import STACK
 from easylaunch.hub.tensors import Index, Tensor, Tensors
-from easylaunch.models.quantization import CODES, FORMATS, SCALES, Format, codes_of, dequantized, scales_of
+from easylaunch.models.quantization import (
+    CODES,
+    FORMATS,
+    SCALES,
+    Format,
+    codes_of,
+    dequantized,
+    is_quantizable,
+    scales_of,
+)
 
 
 def _derived(matrix: Tensor, format: Format, make: Callable[..., Any], share: int) -> Tensor:
@@ -50,9 +59,9 @@ def restored(codes: Tensor, scales: Tensor, format: Format) -> Tensor:
 
 
 def is_rounded(name: str, dimensions: int) -> bool:
-    """Whether model.quantization applies to this per-layer weight: a layer's matrix, but not a router's."""
+    """Whether model.quantization applies to this per-layer weight."""
     is_matrix = dimensions == (3 if fused_name(name) else 2) and name.endswith(".weight")
-    return name.startswith(STACK) and is_matrix and not name.endswith(".mlp.gate.weight")
+    return name.startswith(STACK) and is_matrix and is_quantizable(name)
 
 
 def as_trained(tensors: Tensors, base: Tensors, format_name: str) -> Tensors:

@@ -16,12 +16,16 @@ from easylaunch.errors import ConfigError
 
 Index = tuple[slice, ...]
 """One slice for each axis, with a start and a stop."""
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "I64": "int64", "BOOL": "bool"}
+"""What an unquantized model holds. The last two are for a tower's buffers."""
 
 
 @dataclass(frozen=True)
 class Tensor:
     shape: tuple[int, ...]
     read: Callable[[Index], np.ndarray]
+    dtype: str | None = None
+    """The dtype of a tensor that is read straight from a file. None for one that is computed."""
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Tensor":
@@ -128,8 +132,9 @@ def stacked(parts: Sequence[Tensor]) -> Tensor:
 
 
 def dtype_for(name: str, dtype: str) -> str:
-    """The dtype of one weight of a model in `dtype`. A selection bias stays float32, or routing would change."""
-    return "float32" if name.endswith(".e_score_correction_bias") else dtype
+    """The dtype of one weight of a model in `dtype`. A selection bias and a delta net's decay rates stay float32."""
+    is_sensitive = name.endswith((".e_score_correction_bias", ".linear_attn.A_log", ".linear_attn.dt_bias"))
+    return "float32" if is_sensitive else dtype
 
 
 def grown(matrix: Tensor, count: int) -> Tensor:
@@ -150,7 +155,8 @@ def from_safetensors(paths: Iterable[Path]) -> Tensors:
                 if name in found:
                     raise ConfigError(f"{shown_path(str(path))} holds {name}, and so does another shard. Remove one.")
                 about = file.get_slice(name)
-                found[name] = Tensor(tuple(about.get_shape()), partial(_read, path, name, about.get_dtype()))
+                read = partial(_read, path, name, about.get_dtype())
+                found[name] = Tensor(tuple(about.get_shape()), read, _DTYPES.get(about.get_dtype()))
     return found
 
 
@@ -162,7 +168,7 @@ def _opened(path: Path) -> Any:
 
 
 def _read(path: Path, name: str, dtype: str, index: Index) -> np.ndarray:
-    if dtype not in ("F64", "F32", "F16", "BF16"):
+    if dtype not in _DTYPES:
         raise ConfigError(f"{shown_path(str(path))}: {name} is quantized, as {dtype}. Use the unquantized model.")
     # Map the file again for each read. A long-lived mapping would keep every page read in memory.
     with _opened(path) as file:

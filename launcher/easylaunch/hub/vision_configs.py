@@ -5,7 +5,8 @@ from typing import Any
 
 from easylaunch.errors import ConfigError
 from easylaunch.hub.decoder_configs import ACTIVATIONS
-from easylaunch.models.families import FAMILIES, VISION
+from easylaunch.models.families import FAMILIES
+from easylaunch.models.family import VISION
 from easylaunch.models.settings import VisionLanguage
 
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")

@@ -20,6 +20,7 @@ from easylaunch.config.imports import EXPORTED_CODE
 from easylaunch.config.units import shown_path
 from easylaunch.errors import Error, UsageError
 from easylaunch.hub.tensors import Tensor, Tensors, dtype_for
+from easylaunch.hub.untrained import PROCESSOR_FILES
 from easylaunch.io.atomic import make_durable
 from easylaunch.reporting.log import Log
 from easylaunch.runs.disk import Disk
@@ -30,8 +31,8 @@ MODEL_FILES = (
     *_WEIGHTS, "model.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.index.json",
     "adapter_model.bin", "config.json", "adapter_config.json", "generation_config.json", "tokenizer.json",
     "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
-    "merges.txt", "chat_template.jinja", "chat_template.json", "additional_chat_templates", "preprocessor_config.json",
-    "processor_config.json", EXPORTED_CODE,
+    "merges.txt", "chat_template.jinja", "chat_template.json", "additional_chat_templates", *PROCESSOR_FILES,
+    EXPORTED_CODE,
 )  # fmt: skip
 """What a new export replaces. Left behind, any of these could be loaded in place of a new file."""
 README = "README.md"
@@ -116,11 +117,23 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
-def write_weights(folder: Path, stem: str, tensors: Tensors, dtype: str, shard_bytes: float, log: Log) -> None:
-    """Writes safetensors shards, and an index if there are several. Only one shard is in memory at a time."""
-    sizes = {
-        name: math.prod(tensor.shape) * np.dtype(dtype_for(name, dtype)).itemsize for name, tensor in tensors.items()
-    }
+def write_weights(
+    folder: Path,
+    stem: str,
+    tensors: Tensors,
+    dtype: str,
+    shard_bytes: float,
+    log: Log,
+    unchanged: Tensors | None = None,
+) -> None:
+    """Writes safetensors shards, and an index if there are several. Only one shard is in memory at a time.
+
+    The tensors in `unchanged` are written too, in the dtypes that their files have.
+    """
+    dtypes = {name: dtype_for(name, dtype) for name in tensors}
+    dtypes |= {name: tensor.dtype or dtype for name, tensor in (unchanged or {}).items()}
+    tensors = tensors | (unchanged or {})
+    sizes = {name: math.prod(tensor.shape) * np.dtype(dtypes[name]).itemsize for name, tensor in tensors.items()}
     shards: list[list[str]] = []
     room = -1.0
     for name, size in sizes.items():
@@ -132,7 +145,7 @@ def write_weights(folder: Path, stem: str, tensors: Tensors, dtype: str, shard_b
     files = [f"{stem}-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
     with log.task("Writing", len(tensors)) as advance:
         for file, names in zip(files if len(files) > 1 else [f"{stem}.safetensors"], shards, strict=True):
-            arrays = {name: _array(name, tensors[name], dtype) for name in names}
+            arrays = {name: _array(name, tensors[name], dtypes[name]) for name in names}
             (folder / file).touch()
             mode = (folder / file).stat().st_mode
             safetensors.numpy.save_file(arrays, folder / file, {"format": "pt"})
@@ -149,10 +162,9 @@ def _array(name: str, tensor: Tensor, dtype: str) -> np.ndarray:
     array = tensor.whole()
     if not re.match("b?float", array.dtype.name):
         return np.array(array, order="C")
-    dtype = dtype_for(name, dtype)
     # Copy to C order: safetensors would write a transposed view's memory untransposed.
     with np.errstate(over="ignore"):
         array = np.array(array, dtype, order="C")
-    if dtype == "float16" and not np.isfinite(array).all():
+    if dtype == "float16" and tensor.dtype != dtype and not np.isfinite(array).all():
         raise UsageError(f"{name} is too large for float16. Use --dtype bfloat16.")
     return array

@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from easylaunch.models.attention_choice import choose_kernel
-from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, per_shard, usable
+from easylaunch.parallel.activations import FEATURES, ROWS, TOKENS, devices_on, head_axes, per_shard, usable
 from easylaunch_kernels import attention, backends
 from easylaunch_kernels.padding import needed_segments, pad, round_up
 from easylaunch_kernels.target import target
@@ -53,6 +53,8 @@ def attend_for(
     if length:
         features = {"bidirectional", "segments"} if segments else {"bidirectional"}
         needs = needs._replace(length=length, features=frozenset(features))
+    if model_config.global_head_dim and not model_config.sliding_window:  # Their size may need another back end.
+        key = f"global_{key}"
     if key not in context.record.reasons:  # The model is built several times, but chooses only once.
         kernel, reason = choose_kernel(context, model_config, needs, key)
         context.record.reasons[key] = reason
@@ -75,22 +77,19 @@ def sharded_attention(
     sizes = jax.sharding.get_abstract_mesh().shape
     length = q.shape[1]
     ring = usable(TOKENS) if "sequence" in backends.BACKENDS[backend].features else None
-    head_axes: tuple[str, ...] = ()
-    for axis in filter(usable, (FEATURES,) if ring else (FEATURES, TOKENS)):
-        if q.shape[2] % math.prod(sizes[one] for one in (*head_axes, axis)) == 0:
-            head_axes += (axis,)
-    copies = math.lcm(k.shape[2], math.prod(sizes[axis] for axis in head_axes)) // k.shape[2]
+    over_heads = head_axes(q.shape[2], (FEATURES,) if ring else (FEATURES, TOKENS))
+    copies = math.lcm(k.shape[2], devices_on(over_heads)) // k.shape[2]
     if copies > 1:  # Repeat KV heads, so that devices which share one each have a copy.
         k, v = jnp.repeat(k, copies, 2), jnp.repeat(v, copies, 2)
     padded = round_up(length, sizes[ring] if ring else 1)
     segments = needed_segments(segments, q, padded, options.get("causal", True))
     rows = PartitionSpec(usable(ROWS, len(q)), ring)
-    heads = PartitionSpec(*rows, head_axes or None)
+    heads = PartitionSpec(*rows, over_heads or None)
 
     def attend(q: Array, k: Array, v: Array, segments: Array | None, sinks: Array | None) -> Array:
         return attention(q, k, v, segments=segments, sinks=sinks, backend=backend, axis_name=ring, **options)
 
     # Back ends other than these two may be custom kernels, which the compiler cannot partition.
-    specs = heads, heads, heads, rows, PartitionSpec(head_axes or None)
+    specs = heads, heads, heads, rows, PartitionSpec(over_heads or None)
     attend = per_shard(attend, specs, heads, wholly=backend not in ("blockwise", "ring"))
     return attend(pad(q, padded), pad(k, padded), pad(v, padded), segments, sinks)[:, :length]

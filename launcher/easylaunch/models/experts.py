@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from easylaunch.errors import ConfigError
-from easylaunch.models.layers import Linear, ModelConfig, initial_std, normal
+from easylaunch.models.layers import Linear, ModelConfig, initial_std, linear, norm_of, normal
 from easylaunch.models.mlp import MLP, activated
 from easylaunch.models.quantization import dequantized
 from easylaunch.models.router import Router
@@ -177,16 +177,43 @@ def _shard_spec(name: str, shape: tuple[int, ...], expert_axis: Any, tensor_axis
 class MixtureOfExperts(nnx.Module):
     """A router, the routed experts, and any shared experts, which every token passes through."""
 
-    partition_rules: ClassVar = {r"\.gate\.weight": ()}
+    partition_rules: ClassVar = {r"(\.|shared_expert_)gate\.weight": ()}
 
     def __init__(self, config: ModelConfig, kernel: str, rngs: nnx.Rngs) -> None:
         if not config.num_experts:
             raise ConfigError("A MixtureOfExperts needs experts. Set model.num_experts.")
         self.gate = Router(config, rngs)
         self.experts = Experts(config, kernel, rngs)
-        shared_width = config.num_shared_experts * config.moe_intermediate_size
-        self.shared_experts = MLP(config, rngs, shared_width) if shared_width else None
+        self.shared_experts = MLP(config, rngs, config.shared_width) if config.shared_width else None
+        self.shared_expert_gate = linear(config, rngs, config.hidden_size, 1) if config.shared_expert_gate else None
+        if self.shared_expert_gate is not None:
+            self.shared_expert_gate.needs_precision = True
 
     def __call__(self, x: Array, tokens: Tokens) -> Array:
         out = checkpoint_name(self.experts(x, *self.gate(x, tokens)), "down")
-        return out if self.shared_experts is None else out + self.shared_experts(x, tokens)
+        if self.shared_experts is None:
+            return out
+        shared = self.shared_experts(x, tokens)
+        if self.shared_expert_gate is not None:
+            shared *= jax.nn.sigmoid(self.shared_expert_gate(x, tokens.keys))
+        return out + shared
+
+
+class ExpertsBesideMLP(MixtureOfExperts):
+    """Gemma 4's design: the dense MLP stays, as the shared expert. It, the router and the experts have own norms."""
+
+    has_input_norms: ClassVar = True
+    """The block passes the residual stream as it is."""
+
+    def __init__(self, config: ModelConfig, kernel: str, rngs: nnx.Rngs) -> None:
+        super().__init__(config, kernel, rngs)
+        self.pre_feedforward_layernorm = norm_of(config, config.hidden_size)
+        self.post_feedforward_layernorm_1 = norm_of(config, config.hidden_size)
+        self.pre_feedforward_layernorm_2 = norm_of(config, config.hidden_size)
+        self.post_feedforward_layernorm_2 = norm_of(config, config.hidden_size)
+
+    def __call__(self, x: Array, tokens: Tokens) -> Array:
+        assert self.shared_experts is not None
+        dense = self.shared_experts(self.pre_feedforward_layernorm(x), tokens)
+        routed = checkpoint_name(self.experts(self.pre_feedforward_layernorm_2(x), *self.gate(x, tokens)), "down")
+        return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(routed)

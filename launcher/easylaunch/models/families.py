@@ -1,71 +1,9 @@
-"""Hugging Face's model families, each described as settings of a built-in model plus a mapping of names."""
+"""The table of the families that easylaunch loads and exports."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
-EXPERT_KEYS = (
-    "num_experts", "num_experts_per_tok", "moe_intermediate_size", "num_shared_experts", "dense_layers",
-    "router_scores", "top_k_first", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group", "router_bias",
-    "selection_bias",
-)  # fmt: skip
-LATENT_KEYS = ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "v_head_dim", "rope_interleave")
-"""In this and in `EXPERT_KEYS`, the first key turns the feature on, and the others matter only then."""
-DECODER_KEYS = (
-    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
-    "head_dim", "tie_word_embeddings", "qk_norm", "attn_logit_softcapping", "final_logit_softcapping",
-    "query_pre_attn_scalar", "attention_bias", "mlp_bias", "hidden_act", "gated_mlp", "norm_type", "sandwich_norm",
-    "rms_norm_eps", "scale_embeddings", "learned_positions", "max_position_embeddings", "partial_rotary_factor",
-    "rope_theta", "rope_scaling", "rope_local_base_freq", "sliding_window", "layer_types", "attention_sinks",
-    "swiglu_limit", "swiglu_alpha", *LATENT_KEYS, *EXPERT_KEYS,
-)  # fmt: skip
-"""The decoder's architecture settings, which pretrained weights and their config.json fix."""
-VISION = {
-    "vision_hidden_size": 1152,
-    "vision_intermediate_size": 3072,
-    "vision_num_hidden_layers": 12,
-    "vision_num_attention_heads": 16,
-    "vision_hidden_act": "gelu_pytorch_tanh",
-    "vision_layer_norm_eps": 1e-6,
-    "image_size": 224,
-    "patch_size": 32,
-}
-"""The image encoder's architecture settings, each with its default in transformers."""
-OWN, OWN_IMAGE = "easylaunch", "easylaunch_image"
-"""The `model_type` names for architectures that transformers has no class for."""
-
-
-@dataclass(frozen=True)
-class Family:
-    architecture: str
-    config_defaults: Mapping[str, Any]
-    """The settings that the family's config.json can hold, each with its default in transformers."""
-    fixed_settings: Mapping[str, Any] = field(default_factory=dict)
-    """Settings that are fixed for the whole family and differ from the decoder's defaults."""
-    config_key_names: Mapping[str, str] = field(default_factory=dict)
-    """What config.json calls a setting, where that differs."""
-    windows: Literal["all", "late", "listed"] | int = "all"
-    """Which layers use a sliding window if config.json does not list them. A number n means all but every nth."""
-    required_values: Mapping[str, Any] = field(default_factory=dict)
-    """Keys of config.json for which only one value is implemented, with that value."""
-    module_names: Mapping[str, str] = field(default_factory=dict)
-    """Maps our module names to the family's. Layers that map to one name are fused in its files, in this order."""
-    transposed: bool = False
-    """Whether the family stores the matrices of its blocks as [inputs, outputs]."""
-    kind: str = "transformer"
-    """The model.type that implements the family."""
-    renames: Mapping[str, str] = field(default_factory=dict)
-    """Regular expressions and replacements, applied in order, that turn our full weight names into the family's."""
-    ignored_keys: tuple[str, ...] = ()
-    """Keys of config.json that can be ignored: they set the initialization, choose a kernel or repeat another key."""
-    unadaptable: tuple[str, ...] = ()
-    """Layers for which PEFT refuses an adapter, or ignores it."""
-    experts: Literal["separate", "interleaved"] | None = None
-    """How routed experts are published: one by one, or as transposed stacks whose columns alternate gate and up."""
-    file_names: Mapping[str, str] = field(default_factory=dict)
-    """Parts of weight names that differ between the family's files and its modules in transformers."""
-    has_extra_layers: bool = False
-    """Whether its files may hold layers past the last, which predict further tokens and are not loaded."""
+from easylaunch.models.family import DECODER_KEYS, DELTA_NET_KEYS, OWN, OWN_IMAGE, Family
 
 
 def _sizes(*sizes: int | None, **others: Any) -> dict[str, Any]:
@@ -112,6 +50,43 @@ _SMOLVLM = {
 }
 _CONNECTOR = {"scale_factor": 2, "image_token_id": 128257, "tie_word_embeddings": False}
 _IMAGE = (*DECODER_KEYS[:5], "image_size", "patch_size")
+
+_NOT_TEXT = r"(?!language_model\.|model\.(language_model\.|layers\.|embed_tokens|norm\.|per_layer_)|lm_head\.)"
+"""Matches the towers of a multimodal model, and the layers that predict further tokens."""
+_QWEN3_5 = _sizes(248320, 4096, 12288, 32, 16, 4, 256, max_position_embeddings=32768, partial_rotary_factor=0.25) | {
+    "attention_bias": False,
+    **dict(zip(DELTA_NET_KEYS, (16, 32, 128, 128, 4), strict=True)),
+}
+_QWEN3_5_DESIGN = {"norm_type": "rms_offset", "qk_norm": True, "attn_output_gate": True}
+_QWEN3_5_FILES: dict[str, Any] = {
+    "windows": "listed",
+    "required_values": {"hidden_act": "silu", "attn_output_gate": True, "output_gate_type": "swish"},
+    "ignored_keys": (*_BALANCING, "mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
+    "text_prefix": "model",
+    "untrained": _NOT_TEXT,
+}
+_GEMMA4 = Family(
+    "Gemma4ForCausalLM",
+    _sizes(262144, 2304, 9216, 30, 8, 4, 256, max_position_embeddings=131072, sliding_window=512)
+    | {"tie_word_embeddings": True, "hidden_act": "gelu_pytorch_tanh", "attention_bias": False}
+    | {"final_logit_softcapping": None, "rope_theta": 1e6, "rope_local_base_freq": 1e4}
+    | {"global_head_dim": 512, "num_global_key_value_heads": None, "attention_k_eq_v": False}
+    | {"num_kv_shared_layers": 0, "use_double_wide_mlp": False, "hidden_size_per_layer_input": 256},
+    {"sandwich_norm": True, "scale_embeddings": True, "qk_norm": True, "v_norm": True, "layer_scalar": True}
+    | {"query_pre_attn_scalar": 1},
+    {"hidden_act": "hidden_activation"},
+    windows=6,
+    required_values={"use_bidirectional_attention": "vision"},  # That is among an image's tokens only.
+    renames={
+        r"\.mlp\.gate\.weight": ".router.proj.weight",
+        r"\.mlp\.gate\.": ".router.",
+        r"\.mlp\.(experts\.|\w+_feedforward_layernorm)": r".\1",
+        r"\.mlp\.shared_experts\.": ".mlp.",
+    },
+    experts="stacked",
+    text_prefix="model",
+    untrained=_NOT_TEXT,
+)  # fmt: skip
 
 FAMILIES = {
     "llama": Family(
@@ -235,6 +210,46 @@ FAMILIES = {
         config_key_names=_DEEPSEEK_NAMES,
         **_DEEPSEEK_ROUTER,
     ),
+    "olmo3": Family(
+        "Olmo3ForCausalLM",
+        _sizes(50304, 4096, 11008, 32, 32, None, None, max_position_embeddings=2048, sliding_window=4096)
+        | {"rms_norm_eps": 1e-5, "rope_theta": 5e5, "rope_local_base_freq": 5e5, "attention_bias": False},
+        {"pre_norm": False, "sandwich_norm": True, "qk_norm": True, "qk_norm_across_heads": True},
+        windows=4,
+    ),
+    "smollm3": Family(
+        "SmolLM3ForCausalLM",
+        _sizes(128256, 2048, 11008, 36, 16, 4, None, max_position_embeddings=32768, sliding_window=None)
+        | {"tie_word_embeddings": True, "rope_theta": 2e6, "attention_bias": False, "mlp_bias": False},
+        windows="listed",
+        ignored_keys=("max_window_layers",),
+    ),
+    "ministral3": Family(
+        "Ministral3ForCausalLM",
+        _sizes(131072, 4096, 14336, 34, 32, 8, 128, max_position_embeddings=262144, sliding_window=None)
+        | {"rms_norm_eps": 1e-5},
+    ),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", _QWEN3_5, _QWEN3_5_DESIGN, **_QWEN3_5_FILES),
+    "qwen3_5_moe_text": Family(
+        "Qwen3_5MoeForCausalLM",
+        _QWEN3_5 | {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2, "intermediate_size": None}
+        | {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+        | {"shared_expert_intermediate_size": 512},
+        _QWEN3_5_DESIGN | {"norm_topk_prob": True, "num_shared_experts": 1, "shared_expert_gate": True},
+        module_names={"shared_experts": "shared_expert"},
+        experts="stacked",
+        like="qwen3_5_text",
+        **_QWEN3_5_FILES,
+    ),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": replace(
+        _GEMMA4,
+        architecture="Gemma4UnifiedForCausalLM",
+        config_defaults={key: x for key, x in _GEMMA4.config_defaults.items() if key != "hidden_size_per_layer_input"}
+        | {"max_position_embeddings": 262144, "sliding_window": 1024},
+        experts=None,
+        like="gemma4_text",
+    ),
     OWN: Family("EasylaunchForCausalLM", {}),
     "mamba": Family(
         "MambaForCausalLM",
@@ -274,5 +289,47 @@ FAMILIES = {
 }  # fmt: skip
 
 
+def _multimodal(name: str, text_prefix: str, *text_types: str, **others: Family) -> Family:
+    """The family of NAMEForConditionalGeneration, of which only the text model is loaded."""
+    text_families = {one: FAMILIES[one] for one in text_types} | others
+    text = next(iter(text_families.values()))
+    return replace(
+        text,
+        architecture=f"{name}ForConditionalGeneration",
+        renames={**text.renames, r"^model\.": "model.language_model."},
+        text_families=text_families,
+        text_prefix=text_prefix,
+        untrained=_NOT_TEXT,
+    )
+
+
+_QWEN2_5_VL_TEXT = replace(
+    FAMILIES["qwen2"],
+    config_defaults=_QWEN | _sizes(152064, 8192, 29568, 80, 64, 8, rms_norm_eps=1e-5, rope_theta=1e6),
+)
+_QWEN3_VL_TEXT = Family(
+    "",
+    _sizes(151936, 4096, 22016, 32, 32, 32, 128, max_position_embeddings=128000, rope_theta=5e5, attention_bias=False),
+    {"qk_norm": True},
+)
+FAMILIES |= {
+    "gemma3": _multimodal("Gemma3", "language_model.model", "gemma3_text"),
+    "gemma4": _multimodal("Gemma4", "model.language_model", "gemma4_text"),
+    "gemma4_unified": _multimodal("Gemma4Unified", "model.language_model", "gemma4_unified_text"),
+    "mistral3": _multimodal("Mistral3", "language_model.model", "mistral", "ministral3"),
+    "qwen2_5_vl": _multimodal("Qwen2_5_VL", "model", qwen2_5_vl_text=_QWEN2_5_VL_TEXT),
+    "qwen3_vl": _multimodal("Qwen3VL", "model.language_model", qwen3_vl_text=_QWEN3_VL_TEXT),
+    "qwen3_5": _multimodal("Qwen3_5", "model.language_model", "qwen3_5_text"),
+    "qwen3_5_moe": _multimodal("Qwen3_5Moe", "model.language_model", "qwen3_5_moe_text"),
+}
+
+
 def families_of(kind: str) -> list[str]:
     return [name for name, family in FAMILIES.items() if family.kind == kind]
+
+
+def why_no_images(model: Any) -> str:
+    """For a model that is published with a vision tower, the end of the message that refuses an image. Else empty."""
+    name = getattr(model, "family", None)
+    is_multimodal = name in FAMILIES and FAMILIES[name].text_families
+    return f": easylaunch loads only the text model of {name}, and not its vision tower" if is_multimodal else ""

@@ -17,7 +17,7 @@ from easylaunch.models import rope
 from easylaunch.models.layers import Embedding, Linear, ModelConfig, Stacked, dropout, fold, norm_of, patches, stack
 from easylaunch.models.mixers import Attend, Attention
 from easylaunch.models.mlp import MLP
-from easylaunch.models.stacks import scan_layers
+from easylaunch.models.stacks import LayerInputs, scan_layers
 from easylaunch.models.tokens import Tokens
 from easylaunch.models.transformer import CausalLM
 from easylaunch.parallel.activations import ROWS, TOKENS, constrain
@@ -102,8 +102,8 @@ class Denoiser(nnx.Module):
         segments = jnp.pad((~text_mask).astype(jnp.int32), [(0, 0), (config.patches, 0)])
         tokens = Tokens(segments == 0, segments=segments)
 
-        def layer(_: None, block: Block, x: Array, keys: Array | None) -> Array:
-            return block(x, condition, tokens, keys)
+        def layer(_: None, block: Block, x: Array, inputs: LayerInputs) -> tuple[Array, dict[int, Any]]:
+            return block(x, condition, tokens, inputs.keys), {}
 
         x = dropout(jnp.concatenate([x, text_embeddings], 1).astype(config.dtype), config.dropout, fold(keys, 0))
         x = scan_layers(self.layers, constrain(x, ROWS, TOKENS, None), layer, config, keys)[:, : config.patches]

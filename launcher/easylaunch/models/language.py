@@ -9,7 +9,7 @@ from jax import Array
 
 from easylaunch.errors import ConfigError
 from easylaunch.models.layers import Linear, TiedHead, linear, members_by_path
-from easylaunch.models.quantization import Format
+from easylaunch.models.quantization import Format, is_quantizable
 
 LayerCache = tuple[Array, ...]
 """One layer's KV cache or recurrent state during generation. Each array has the slots as its first axis."""
@@ -32,17 +32,20 @@ class DecodeBatch(NamedTuple):
     """[rows, length]: -1 for padding."""
     ends: Array
     """The last position of each row's whole prompt."""
+    per_layer_input: Array | None = None
+    """The running layer's part of `per_layer_inputs`."""
 
 
 class LanguageModel(nnx.Module):
-    """A body and an LM head. The body maps embeddings to hidden states.
+    """A body and an LM head. The body maps ids and their embeddings to hidden states.
 
     The body has `config`, `embed_tokens`, `layers` and `norm`. For generation it also has:
 
     - `has_cache`. If it is false, the rest is not used, and each token is generated from the whole sequence.
-    - `first_layer_input(embeddings, positions)`.
+    - `first_layer_input(embeddings, positions)`, and `per_layer_inputs(ids, embeddings)`, which may be None.
     - `layer_types`, with one hashable value for each layer. Layers of one type share a compiled program.
     - `cache_specs(layer_type, context, chunk)`, which describes a layer's cache.
+    - `cache_owners`: for each layer, the layer whose cache it uses.
     - `decode_step(layer_type, x, cache, batch)`, which runs one layer and updates its cache. It is called while
       `layers` holds only that layer's weights.
     """
@@ -62,7 +65,11 @@ class LanguageModel(nnx.Module):
         members = members_by_path(self)
         for path, node in list(nnx.iter_graph(self.model.layers)):
             name = ".".join(map(str, ("model", "layers", *path, "weight")))
-            if isinstance(node, Linear) and not any(map(skip, members(name, len(node.weight)))):
+            if (
+                isinstance(node, Linear)
+                and is_quantizable(name)
+                and not any(map(skip, members(name, len(node.weight))))
+            ):
                 if node.weight.shape[-1] % format.per_byte:
                     fault = f"{format.name} packs weights in pairs, but {path[-1]} has an odd width"
                     raise ConfigError(f"model.quantization {fault}. Use int8.")
@@ -75,7 +82,7 @@ class LanguageModel(nnx.Module):
 
         If the head has LoRA, its low-rank features are appended.
         """
-        return self._for_head(self.model(self.model.embed_tokens(ids), positions, segments, keys), keys)
+        return self._for_head(self.model(ids, self.model.embed_tokens(ids), positions, segments, keys), keys)
 
     def _for_head(self, hidden: Array, keys: Array | None) -> Array:
         return jnp.concatenate([hidden, self.lm_head.low_rank(hidden, keys)], -1) if self.lm_head.adaptation else hidden
@@ -90,7 +97,7 @@ class LanguageModel(nnx.Module):
         self, ids: Array, positions: Array | None = None, segments: Array | None = None, keys: Array | None = None
     ) -> Array:
         """Returns the full logits, in float32. Training uses `hidden_states` instead, and never materializes them."""
-        return self.logits(self.model(self.model.embed_tokens(ids), positions, segments, keys), keys)
+        return self.logits(self.model(ids, self.model.embed_tokens(ids), positions, segments, keys), keys)
 
     def logits(self, hidden: Array, keys: Array | None = None) -> Array:
         """Computes float32 logits from the body's output."""

@@ -225,6 +225,12 @@ def patches(images: Array, size: int) -> Array:
     return grid.reshape(*rows, -1, size * size * channels)
 
 
+def unit_rms(x: Array, eps: float) -> Array:
+    """RMSNorm with no weight, in float32."""
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.mean(jnp.square(wide), -1, keepdims=True) + eps)
+
+
 class RMSNorm(nnx.Module):
     """RMSNorm that scales by `weight + offset`. Gemma's offset is 1."""
 
@@ -233,9 +239,8 @@ class RMSNorm(nnx.Module):
         self.eps, self.offset = eps, offset
 
     def __call__(self, x: Array) -> Array:
-        wide, weight = x.astype(jnp.float32), self.weight[...].astype(jnp.float32)
-        scale = jax.lax.rsqrt(jnp.mean(jnp.square(wide), -1, keepdims=True) + self.eps)
-        return (wide * scale * (weight + self.offset if self.offset else weight)).astype(x.dtype)
+        weight = self.weight[...].astype(jnp.float32)
+        return (unit_rms(x, self.eps) * (weight + self.offset if self.offset else weight)).astype(x.dtype)
 
 
 class LayerNorm(RMSNorm):

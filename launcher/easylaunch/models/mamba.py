@@ -1,6 +1,5 @@
 """Mamba (Gu and Dao, 2023)."""
 
-import math
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,29 +11,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from easylaunch.models.language import CacheSpec, LanguageModel, LayerCache
 from easylaunch.models.layers import Linear, ModelConfig, RMSNorm, Stacked, dropout, features, fold, linear, stack
-from easylaunch.models.recurrent import Body, Steps, by_channel, looking_back
+from easylaunch.models.recurrent import Body, Convolution, Steps, by_channel, initial_step_bias
 from easylaunch.parallel.activations import FEATURES, ROWS, constrain
 from easylaunch_kernels import selective_scan
 from easylaunch_kernels.scores import SAVED
-
-_FIRST_STEPS = math.log(1e-3), math.log(0.1)
-"""The range of the channels' initial step sizes, as logarithms."""
-
-
-class Convolution(nnx.Module):
-    """A causal depthwise convolution."""
-
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        size = config.intermediate_size, 1, config.conv_kernel
-        bound = config.conv_kernel**-0.5
-        self.weight = nnx.Param(jax.random.uniform(rngs.params(), size, config.param_dtype, -bound, bound))
-        self.bias = nnx.Param(jnp.zeros(size[0], config.param_dtype)) if config.use_conv_bias else None
-
-    def __call__(self, x: Array, earlier: Array, steps: Steps) -> tuple[Array, Array]:
-        shifted, earlier = looking_back(x, earlier, steps)
-        taps = self.weight[:, 0, ::-1].T.astype(jnp.float32)
-        out: Any = sum(tap * one for tap, one in zip(taps, [x, *shifted], strict=True))
-        return (out if self.bias is None else out + self.bias[...]).astype(x.dtype), earlier
 
 
 def _scan(x: Array, dt: Array, a: Array, b: Array, c: Array, starts: Array, real: Array, state: Array) -> Any:
@@ -46,12 +26,11 @@ class Mixer(nnx.Module):
         channels, rank, size = config.intermediate_size, config.time_step_rank, config.state_size
         dtype = config.param_dtype
         self.in_proj = linear(config, rngs, config.hidden_size, 2 * channels, config.use_bias)
-        self.conv1d = Convolution(config, rngs)
+        self.conv1d = Convolution(channels, config.conv_kernel, dtype, rngs, config.use_conv_bias)
         self.x_proj = Linear(channels, rank + 2 * size, std=(3 * channels) ** -0.5, dtype=dtype, rngs=rngs)
         self.dt_proj = Linear(rank, channels, std=(3 * rank) ** -0.5, dtype=dtype, rngs=rngs)
-        dt = jnp.exp(jax.random.uniform(rngs.params(), (channels,), jnp.float32, *_FIRST_STEPS))
         self.dt_proj.needs_precision = True
-        self.dt_proj.bias = nnx.data(nnx.Param(jnp.log(jnp.expm1(dt)).astype(dtype)))
+        self.dt_proj.bias = nnx.data(nnx.Param(initial_step_bias(channels, rngs).astype(dtype)))
         self.A_log = nnx.Param(jnp.tile(jnp.log(1.0 + jnp.arange(size)), (channels, 1)).astype(dtype))
         self.D = nnx.Param(jnp.ones(channels, dtype))
         self.out_proj = linear(config, rngs, channels, config.hidden_size, config.use_bias, residual=True)

@@ -21,14 +21,19 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def activation_of(config: ModelConfig) -> Callable[[Array], Array]:
+    """hidden_act as a function of one array. clamped_swiglu needs two, so SiLU stands in for it."""
+    return _ACTIVATIONS.get(config.hidden_act, jax.nn.silu)
+
+
 def activated(config: ModelConfig, gate: Array | None, up: Array) -> Array:
     """The input of `down_proj`, from the outputs of `gate_proj`, if there is one, and of `up_proj`."""
     if gate is None:
-        return _ACTIVATIONS[config.hidden_act](up)
+        return activation_of(config)(up)
     if config.hidden_act == "clamped_swiglu":
         gate, up = jnp.minimum(gate, config.swiglu_limit), jnp.clip(up, -config.swiglu_limit, config.swiglu_limit)
         return gate * jax.nn.sigmoid(config.swiglu_alpha * gate) * (up + 1)
-    return _ACTIVATIONS[config.hidden_act](gate) * up
+    return activation_of(config)(gate) * up
 
 
 class MLP(nnx.Module):

@@ -13,34 +13,52 @@ from jax import Array
 from easylaunch.config.tree import with_value
 from easylaunch.errors import ConfigError
 from easylaunch.models.attention import attend_for
+from easylaunch.models.delta_net import GatedDeltaNet
 from easylaunch.models.language import LayerCache
 from easylaunch.models.layers import ModelConfig
 from easylaunch.models.mixers import Attention, LatentAttention
 from easylaunch.models.mlp import MLP
 from easylaunch.models.reports import refuse_intermediates
+from easylaunch.models.settings.transformer import LayerKind
 from easylaunch.models.tokens import Tokens
 
 if TYPE_CHECKING:
     from easylaunch.context import Context
 
 MakePart = Callable[[nnx.Rngs], Any]
+PartMakers = Callable[[LayerKind], tuple[MakePart, MakePart]]
 
 
-def part_makers(config: ModelConfig, context: "Context | None") -> dict[str, MakePart]:
-    """A function that makes each part that `config.layer_kinds` names."""
-    attention = LatentAttention if config.kv_lora_rank else Attention
-    makers: dict[str, MakePart] = {
-        "attention": partial(attention, config, attend_for(context, config)),
-        "dense": partial(MLP, config),
-        "mixer": partial(_users_part, "mixer", config, context),
-        "mlp": partial(_users_part, "mlp", config, context),
-    }
+def part_makers(config: ModelConfig, context: "Context | None") -> PartMakers:
+    """Returns a function from a kind of layer to the makers of its mixer and of its MLP."""
+
+    def makers(kind: LayerKind) -> tuple[MakePart, MakePart]:
+        own = config.layer_config(kind)
+        return _mixer_maker(kind, own, context), _mlp_maker(kind, own, context)
+
+    return makers
+
+
+def _mixer_maker(kind: LayerKind, config: ModelConfig, context: "Context | None") -> MakePart:
+    if kind.mixer == "delta_net":
+        return partial(GatedDeltaNet, config)
+    attend = attend_for(context, config)  # For a user's mixer too: choosing runs kernels, which `stack` would trace.
+    if kind.mixer == "mixer":
+        return partial(_users_part, "mixer", config, context)
+    if config.kv_lora_rank:
+        return partial(LatentAttention, config, attend)
+    return partial(Attention, config, attend, shares_kv=kind.shares_kv)
+
+
+def _mlp_maker(kind: LayerKind, config: ModelConfig, context: "Context | None") -> MakePart:
     if config.num_experts:
-        from easylaunch.models.experts import MixtureOfExperts
+        from easylaunch.models.experts import ExpertsBesideMLP, MixtureOfExperts
         from easylaunch.models.experts_choice import experts_kernel
 
-        makers["experts"] = partial(MixtureOfExperts, config, experts_kernel(context, config))
-    return makers
+        kernel = experts_kernel(context, config)
+        if kind.mlp == "experts":
+            return partial(ExpertsBesideMLP if config.experts_beside_mlp else MixtureOfExperts, config, kernel)
+    return partial(MLP, config) if kind.mlp == "dense" else partial(_users_part, "mlp", config, context)
 
 
 def _users_part(key: str, config: ModelConfig, context: "Context | None", rngs: nnx.Rngs) -> nnx.Module:

@@ -84,3 +84,10 @@ def dequantized(codes: Any, scales: Any, format: Format, gathers: bool = True) -
     else:
         values = codes.astype(np.float32) - (8 if format.name == "int4" else 0)
     return (values.reshape(*scales.shape, -1) * scales[..., None]).reshape(codes.shape)
+
+
+def is_quantizable(name: str) -> bool:
+    """False for a layer's narrow matrices that route or gate. They would save no memory, and are sensitive."""
+    return not name.endswith(
+        (".mlp.gate.weight", ".shared_expert_gate.weight", ".in_proj_a.weight", ".in_proj_b.weight")
+    )

@@ -1,8 +1,10 @@
-"""The body that Mamba and RWKV share: layers that each carry a state from token to token."""
+"""What layers that carry a state from token to token share, and the body of Mamba and RWKV."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -10,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from easylaunch.models.language import CacheSpec, DecodeBatch, LayerCache
 from easylaunch.models.layers import Embedding, ModelConfig, dropout, fold
-from easylaunch.models.stacks import scan_layers
+from easylaunch.models.stacks import LayerInputs, scan_layers
 from easylaunch.parallel.activations import FEATURES, ROWS, per_shard, usable
 
 
@@ -21,6 +23,37 @@ class Steps(NamedTuple):
     """True where a token begins a document, which resets the state."""
     real: Array
     """False for padding, which is at a row's end and leaves the state as it is."""
+
+    @classmethod
+    def of_documents(cls, segments: Array | None, shape: tuple[int, ...]) -> "Steps":
+        """For whole rows, in training and evaluation."""
+        segments = jnp.zeros(shape, int) if segments is None else segments
+        return cls((segments != jnp.roll(segments, 1, 1)) | (jnp.arange(shape[1]) == 0), jnp.ones(shape, bool))
+
+    @classmethod
+    def of_positions(cls, positions: Array) -> "Steps":
+        """For a step of generation."""
+        return cls(positions == 0, positions >= 0)
+
+
+def read_slots(cache: LayerCache, slots: Array, steps: Steps) -> LayerCache:
+    """Each row's state, which is zeros for a sequence that starts.
+
+    The slot's previous sequence may have left NaN, which a scan's own reset, a multiply by zero, would keep.
+    """
+    starts = steps.starts[:, 0]
+    return tuple(jnp.where(starts.reshape(-1, *[1] * (array.ndim - 1)), 0, array[slots]) for array in cache)
+
+
+def write_slots(cache: LayerCache, slots: Array, state: LayerCache) -> LayerCache:
+    pairs = zip(cache, state, strict=True)
+    return tuple(array.at[slots].set(new.astype(array.dtype), mode="drop") for array, new in pairs)
+
+
+def initial_step_bias(count: int, rngs: nnx.Rngs) -> Array:
+    """Biases whose softplus is log-uniform from 0.001 to 0.1, so that a state's memory starts at many time scales."""
+    steps = jnp.exp(jax.random.uniform(rngs.params(), (count,), jnp.float32, math.log(1e-3), math.log(0.1)))
+    return jnp.log(jnp.expm1(steps))
 
 
 def looking_back(x: Array, earlier: Array, steps: Steps) -> tuple[list[Array], Array]:
@@ -39,6 +72,21 @@ def looking_back(x: Array, earlier: Array, steps: Steps) -> tuple[list[Array], A
     shifted = [within(inputs[:, span], document[:, span], document[:, count:]) for span in spans]
     last = jnp.arange(len(x))[:, None], steps.real.sum(1, keepdims=True) + jnp.arange(count)
     return shifted, within(inputs[last], document[last], document[:, -1:])
+
+
+class Convolution(nnx.Module):
+    """A causal depthwise convolution."""
+
+    def __init__(self, channels: int, width: int, dtype: Any, rngs: nnx.Rngs, bias: bool = False) -> None:
+        bound = width**-0.5
+        self.weight = nnx.Param(jax.random.uniform(rngs.params(), (channels, 1, width), dtype, -bound, bound))
+        self.bias = nnx.Param(jnp.zeros(channels, dtype)) if bias else None
+
+    def __call__(self, x: Array, earlier: Array, steps: Steps) -> tuple[Array, Array]:
+        shifted, earlier = looking_back(x, earlier, steps)
+        taps = self.weight[:, 0, ::-1].T.astype(jnp.float32)
+        out: Any = sum(tap * one for tap, one in zip(taps, [x, *shifted], strict=True))
+        return (out if self.bias is None else out + self.bias[...]).astype(x.dtype), earlier
 
 
 def by_channel(scan: Callable[..., Any], signature: str, rows: int, channels: int) -> Callable[..., Any]:
@@ -71,27 +119,32 @@ class Body(nnx.Module):
     def layer_types(self) -> tuple[None, ...]:
         return (None,) * int(self.config.num_hidden_layers)
 
+    @property
+    def cache_owners(self) -> tuple[int, ...]:
+        return tuple(range(self.config.num_hidden_layers))
+
     def cache_specs(self, *_: Any) -> list[CacheSpec]:
         raise NotImplementedError
 
     def first_layer_input(self, embeddings: Array, positions: Array | None) -> Array:
         return embeddings.astype(jnp.float32)
 
-    def __call__(self, embeddings: Array, positions: Array | None, segments: Array | None, keys: Array | None) -> Array:
-        segments = jnp.zeros(embeddings.shape[:2], int) if segments is None else segments
-        steps = Steps((segments != jnp.roll(segments, 1, 1)).at[:, 0].set(True), jnp.ones(segments.shape, bool))
+    def per_layer_inputs(self, ids: Array, embeddings: Array) -> None:
+        return None
 
-        def layer(_: None, block: Any, x: Array, keys: Array | None) -> Array:
+    def __call__(
+        self, ids: Array, embeddings: Array, positions: Array | None, segments: Array | None, keys: Array | None
+    ) -> Array:
+        steps = Steps.of_documents(segments, ids.shape)
+
+        def layer(_: None, block: Any, x: Array, inputs: LayerInputs) -> tuple[Array, dict[int, Any]]:
             state = [jnp.zeros((len(x), *spec.shape), spec.dtype) for spec in self.cache_specs()]
-            return block(x, steps, state, keys)[0]
+            return block(x, steps, state, inputs.keys)[0], {}
 
         x = dropout(self.first_layer_input(embeddings, positions), self.config.dropout, fold(keys, 0))
         return self.norm(scan_layers(self.layers, x, layer, self.config, keys)).astype(self.config.dtype)
 
     def decode_step(self, _: None, x: Array, cache: LayerCache, batch: DecodeBatch) -> tuple[Array, LayerCache]:
-        steps = Steps(batch.positions == 0, batch.positions >= 0)
-        # The slot's previous sequence may have left NaN, which the scan's reset (a multiply by zero) would keep.
-        state = [jnp.where(steps.starts[:, :1, None], 0, array[batch.slots]) for array in cache]
-        x, state = self.layers(x, steps, state, None)
-        pairs = zip(cache, state, strict=True)
-        return x, tuple(array.at[batch.slots].set(new.astype(array.dtype), mode="drop") for array, new in pairs)
+        steps = Steps.of_positions(batch.positions)
+        x, state = self.layers(x, steps, read_slots(cache, batch.slots, steps), None)
+        return x, write_slots(cache, batch.slots, state)

@@ -18,6 +18,8 @@ def frequencies(size: int, theta: float, scaling: RopeScaling | None, long: bool
         return base
     if scaling.rope_type == "longrope":
         return base / np.array(scaling.long_factor if long else scaling.short_factor)
+    if scaling.rope_type == "proportional":
+        return np.where(np.arange(len(base)) < scaling.partial_rotary_factor * size // 2, base / scaling.factor, 0)
     kept = np.zeros_like(base)
     if scaling.rope_type == "llama3":
         turns = scaling.original_max_position_embeddings * base / (2 * np.pi)
@@ -56,6 +58,12 @@ def _last_positions(positions: Array) -> Array:
     index = jnp.arange(positions.shape[1])
     goes_on = jnp.roll(positions, -1, 1) == positions + 1
     return positions + lax.cummin(jnp.where(goes_on, index[-1], index), 1, reverse=True) - index
+
+
+def query_growth(positions: Array, scaling: RopeScaling) -> Array:
+    """Llama 4's factor on the queries past the original length, [batch, length, 1, 1]."""
+    lengths = jnp.maximum(positions, 0) // scaling.original_max_position_embeddings
+    return 1 + scaling.llama_4_scaling_beta * jnp.log1p(lengths.astype(jnp.float32))[..., None, None]
 
 
 def rotate(x: Array, rotation: Rotation) -> Array:

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
-from easylaunch.models.layers import ModelConfig, normal
+from easylaunch.models.layers import ModelConfig, normal, unit_rms
 from easylaunch.models.reports import Buffer, Key, add_loss, emit
 from easylaunch.models.tokens import Tokens
 from easylaunch.parallel.activations import ROWS, TOKENS, constrain, per_shard, usable
@@ -34,6 +34,9 @@ class Router(nnx.Module):
         if config.selection_bias:
             rule = partial(_toward_even_load, config.selection_bias_rate) if config.selection_bias_rate else None
             self.e_score_correction_bias = Buffer(jnp.zeros(count, jnp.float32), report=_LOAD, rule=rule)
+        if config.experts_beside_mlp:
+            self.scale = nnx.Param(jnp.ones(config.hidden_size, config.param_dtype))
+            self.per_expert_scale = nnx.Param(jnp.ones(count, config.param_dtype))
         self.config = nnx.static(config)
         self.layers = len(config.expert_layers)
         """How many layers have a router. The decoder counts them, since a user's part may replace or hold one."""
@@ -43,7 +46,10 @@ class Router(nnx.Module):
         config = self.config
         score = jax.nn.softmax if config.router_scores == "softmax" else jax.nn.sigmoid
         weight = self.weight[...].astype(jnp.float32)
-        logits = jnp.einsum("blh,eh->ble", x.astype(jnp.float32), weight, precision="highest")
+        x = x.astype(jnp.float32)
+        if config.experts_beside_mlp:
+            x = unit_rms(x, config.rms_norm_eps) * self.scale[...] * config.hidden_size**-0.5
+        logits = jnp.einsum("blh,eh->ble", x, weight, precision="highest")
         logits = constrain(logits if self.bias is None else logits + self.bias[...], ROWS, TOKENS, None)
         scores = score(logits)
         candidates = logits if config.top_k_first else scores
@@ -55,6 +61,8 @@ class Router(nnx.Module):
         gates = score(gates) if config.top_k_first else gates
         if config.norm_topk_prob:
             gates /= gates.sum(-1, keepdims=True) + 1e-20
+        if config.experts_beside_mlp:
+            gates *= jnp.where(is_chosen, self.per_expert_scale[...].astype(jnp.float32), 0).sum(-1)
         _report(config, self.layers, tokens, logits, scores, is_chosen.any(2))
         return chosen, gates * config.routed_scaling_factor
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,17 @@ _REMAT_POLICIES = {
     # No matmul is recomputed. An accelerator recomputes a norm or an activation faster than it stores one.
     "none": _keeping("wide", "down"),
 }
+
+
+class LayerInputs(NamedTuple):
+    """What a layer gets besides the residual stream."""
+
+    keys: Array | None
+    """Its PRNG key for each row."""
+    own: Array | None
+    """Its entry of `per_layer`."""
+    shared: dict[int, Any]
+    """What earlier layers have shared."""
 
 
 def layer_groups(layer_types: Sequence[Any]) -> Iterator[tuple[int, int, int]]:
@@ -75,51 +86,57 @@ def stacks_by_layer(layers: Any, count: int) -> list[Any]:
 def scan_layers(
     layers: Any,
     x: Array,
-    call: Callable[..., Array],
+    call: Callable[[Any, Any, Array, LayerInputs], tuple[Array, dict[int, Any]]],
     config: ModelConfig,
     keys: Array | None,
     layer_types: Sequence[Any] = (),
+    per_layer: Sequence[Array] | None = None,
 ) -> Array:
-    """Passes `x` through `call(layer_type, layer, x, keys)` for each layer, and passes on what the layers report.
+    """Passes `x` through `call(layer_type, layer, x, inputs)` for each layer, and passes on what the layers report.
 
     `layer_types` has one static value for each layer, such as its sliding window. By default they are all None.
+    `per_layer` has one array for each layer. `call` returns the new `x`, and a dict of arrays to share with the
+    later layers. A layer that shares any must be the only one of its type, so that it is in no loop.
     """
     layer_types = layer_types or (None,) * config.num_hidden_layers
     stacks = stacks_by_layer(layers, len(layer_types))
     # A layer's kind is the first layer of its stack.
     kinds = [next(first for first, other in enumerate(stacks) if other is stack) for stack in stacks]
     is_cpu = target().platform == "cpu"
+    shared: dict[int, Any] = {}
 
-    def one_layer(like: int, layer: Any, x: Array, depth: Array, place: Array) -> tuple[Array, Reports]:
+    def one_layer(like: int, layer: Any, x: Array, depth: Array, place: Array, own: Array | None) -> Any:
         """Runs a layer of the same kind and type as the layer `like`. `place` is its index in its stack."""
         if not config.scan_layers and not is_cpu:
             layer = _read_in_place(layer, jax.lax.stop_gradient(stacks[like]), place)
         with collecting() as reports:
-            return call(layer_types[like], layer, x, fold(keys, depth)), reports
+            return *call(layer_types[like], layer, x, LayerInputs(fold(keys, depth), own, shared)), reports
 
-    def group(pattern: range, is_looped: bool, x: Array, by_kind: dict[int, Any]) -> tuple[Array, list[Reports]]:
-        reports = []
+    def group(pattern: range, is_looped: bool, x: Array, by_kind: dict[int, Any]) -> tuple[Array, Any]:
+        reports: list[Reports] = []
+        newly_shared: dict[int, Any] = {}
         for like in pattern:
             of_kind = [other for other in pattern if kinds[other] == kinds[like]]
             members = by_kind[kinds[like]]
-            layer, depth, place = (
-                jax.tree.map(itemgetter(of_kind.index(like)), members) if len(of_kind) > 1 else members
-            )
-            run: Callable[..., tuple[Array, Reports]] = partial(one_layer, like)
+            layer, *others = jax.tree.map(itemgetter(of_kind.index(like)), members) if len(of_kind) > 1 else members
+            run: Callable[..., Any] = partial(one_layer, like)
             if config.remat != "none" or not is_cpu:
                 # A loop already keeps forward and backward apart. A CSE barrier would stop XLA from gathering early.
                 run = jax.checkpoint(run, policy=_REMAT_POLICIES[config.remat], prevent_cse=not is_looped)
-            x, reported = run(layer, x, depth, place)
+            x, sharing, reported = run(layer, x, *others)
             reports.append(reported)
-        return x, reports
+            newly_shared |= sharing
+        return x, (newly_shared, reports)
 
     def repeats_of(kind: int, start: int, end: int, size: int) -> Any:
-        """The weights, depths and places of one kind's layers from `start` to `end`, with the repeats as first axis."""
+        """The weights, depths, places and inputs of one kind's layers from `start` to `end`, by repeat."""
         # Depths count from 1, since the embeddings' dropout folds 0 into the keys.
         depths = jnp.array([layer + 1 for layer, own in enumerate(kinds) if own == kind])
         inside = slice(kinds[:start].count(kind), kinds[:end].count(kind))
         members = jax.tree.map(itemgetter(inside), (stacks[kind], depths, jnp.arange(len(depths))))
         each = kinds[start : start + size].count(kind)
+        own = [layer for layer in range(start, end) if kinds[layer] == kind]
+        members += (None if per_layer is None else jnp.stack([per_layer[layer] for layer in own]),)
         # Reshape only if needed, since XLA copies each weight that is reshaped.
         return jax.tree.map(lambda leaf: leaf.reshape(-1, each, *leaf.shape[1:]), members) if each > 1 else members
 
@@ -127,7 +144,8 @@ def scan_layers(
         pattern = range(start, start + size)
         by_kind = {kind: repeats_of(kind, start, end, size) for kind in dict.fromkeys(kinds[start:end])}
         is_looped = config.scan_layers and end - start > size
-        x, reports = jax.lax.scan(partial(group, pattern, is_looped), x, by_kind, unroll=not is_looped)
+        x, (sharing, reports) = jax.lax.scan(partial(group, pattern, is_looped), x, by_kind, unroll=not is_looped)
+        shared |= jax.tree.map(partial(jnp.squeeze, axis=0), sharing)
         for first, reported in zip(pattern, reports, strict=True):
             for key, (total, count) in reported.items():
                 emit(key._replace(layers=tuple(range(first, end, size))), total, count)

@@ -1,19 +1,21 @@
 """SmolVLM: a SigLIP encoder, a connector, and the decoder."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from easylaunch.models.block import Block
 from easylaunch.models.layers import Embedding, ModelConfig, linear, norm_of, patches, stack
 from easylaunch.models.mixers import Attend, Attention
 from easylaunch.models.mlp import MLP
-from easylaunch.models.parts import MakePart
-from easylaunch.models.stacks import scan_layers
+from easylaunch.models.parts import PartMakers
+from easylaunch.models.stacks import LayerInputs, scan_layers
 from easylaunch.models.tokens import Tokens
-from easylaunch.models.transformer import Block, CausalLM
+from easylaunch.models.transformer import CausalLM
 from easylaunch.parallel.activations import ROWS, TOKENS, constrain
 
 
@@ -44,8 +46,8 @@ class Encoder(nnx.Module):
         self.config = nnx.static(encoder)
 
     def __call__(self, images: Array, keys: Array | None) -> Array:
-        def layer(_: None, block: Block, x: Array, keys: Array | None) -> Array:
-            return block(x, Tokens(jnp.ones(x.shape[:2], bool), keys=keys))
+        def layer(_: None, block: Block, x: Array, inputs: LayerInputs) -> tuple[Array, dict[int, Any]]:
+            return block(x, Tokens(jnp.ones(x.shape[:2], bool), keys=inputs.keys)), {}
 
         x = self.patch_embedding(images) + self.position_embedding.weight[...].astype(images.dtype)
         return self.post_layernorm(scan_layers(self.layers, constrain(x, ROWS, TOKENS, None), layer, self.config, keys))
@@ -57,9 +59,7 @@ class VisionLM(CausalLM):
     A row's image tokens take its tiles' features in order. Tiles left over are padding.
     """
 
-    def __init__(
-        self, config: ModelConfig, makers: dict[str, MakePart], attend_to_patches: Attend, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, config: ModelConfig, makers: PartMakers, attend_to_patches: Attend, rngs: nnx.Rngs) -> None:
         super().__init__(config, makers, rngs)
         self.vision_model = Encoder(config, attend_to_patches, rngs)
         self.connector = linear(config, rngs, config.vision_hidden_size * config.scale_factor**2, config.hidden_size)
@@ -84,7 +84,7 @@ class VisionLM(CausalLM):
             is_image = ids == self.model.config.image_token_id
             places = jnp.clip(jnp.cumsum(is_image, 1) - 1, 0, features.shape[1] - 1)
             x = jnp.where(is_image[..., None], jnp.take_along_axis(features, places[..., None], 1), x)
-        return self.model(constrain(x, ROWS, TOKENS, None), positions, segments, keys)
+        return self.model(ids, constrain(x, ROWS, TOKENS, None), positions, segments, keys)
 
     def hidden_states(
         self,

@@ -36,6 +36,15 @@ def usable(axes: Axes, *sizes: int) -> Any:
     return found if len(found) > 1 else found[0]
 
 
+def head_axes(heads: int, candidates: tuple[str, ...]) -> tuple[str, ...]:
+    """As many of the usable `candidates` as can shard `heads` evenly, with the earlier ones preferred."""
+    found: tuple[str, ...] = ()
+    for axis in filter(usable, candidates):
+        if heads % devices_on((*found, axis)) == 0:
+            found += (axis,)
+    return found
+
+
 def axes_in(spec: PartitionSpec) -> tuple[str, ...]:
     return tuple(axis for entry in spec for axis in axes_of(entry))
 

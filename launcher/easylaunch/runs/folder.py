@@ -25,6 +25,7 @@ CHECKPOINTS, TENSORBOARD, SOURCES, TOKENIZER = "checkpoints", "tensorboard", "so
 PREPARED, PROCESSES, JOB = "prepared", "processes", "job"
 SAMPLES, BASE_LINKS, FORK_LINKS = "samples", "base-links", "fork-links"
 BASE_VALUES = f"{PREPARED}/base-values.safetensors"
+UNTRAINED = f"{PREPARED}/untrained.safetensors"
 OUTPUTS = (CHECKPOINTS, METRICS, TENSORBOARD, LOG, PREPARED, PROCESSES, SAMPLES)
 INPUTS = (CONFIG, SOURCES, TOKENIZER, BASE_LINKS, FORK_LINKS)
 METADATA_FOLDER = "facts"

@@ -54,6 +54,8 @@ class RunRecord:
     """A hash of the user's code that is not in a file, such as classes defined in a notebook."""
     base: dict[str, Any] | None = None
     """The pretrained model's name, revision, digest and generation config."""
+    family: dict[str, Any] | None = None
+    """The arguments of `register_family`, if the model is of a user's family."""
     forked_from: str | None = None
     tokenizer_files: list[str] | None = None
 

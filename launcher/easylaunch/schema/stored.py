@@ -14,6 +14,8 @@ from easylaunch.config.stand_ins import stand_in, without_code
 from easylaunch.config.tree import with_value
 from easylaunch.config.values import OBJECT, FlagValues
 from easylaunch.errors import ConfigError
+from easylaunch.models.families import FAMILIES
+from easylaunch.models.registry import restore_family
 from easylaunch.models.settings import AttentionName
 from easylaunch.runs.folder import RunFolder
 from easylaunch.runs.stored_code import Reference, StoredCode, code_references
@@ -104,6 +106,7 @@ def _stored_layer(file: str) -> Entry:
 
 def _saved_layer(folder: RunFolder) -> Entry:
     folder.saved_config()  # Raises a clear error if the file is damaged.
+    restore_family(folder.record().family)
     return _stored_layer(folder.config_file())
 
 
@@ -121,8 +124,10 @@ def _is_registered(attention: Any) -> bool:
 
 
 def _needed_recipes(recipes: list[str], layers: list[Entry]) -> list[str]:
-    """The recipes to run even if no setting refers to them. That is needed only to register an attention back end."""
-    return recipes if _is_registered(last_given(layers, "model", "attention")) else []
+    """The recipes to run even if no setting refers to them. They may register an attention back end, or a family."""
+    family = last_given(layers[:1], "model", "family")
+    lacks_family = isinstance(family, str) and family not in (*FAMILIES, "none")
+    return recipes if lacks_family or _is_registered(last_given(layers, "model", "attention")) else []
 
 
 def _code_of(folder: RunFolder, saved: Entry, layers: list[Entry], recipes: list[str]) -> StoredCode:
@@ -142,7 +147,7 @@ def _resolve(folder: RunFolder, saved: Entry, layers: list[Entry], recipes: list
     for file in (str(folder.path / name) for name in recipes):
         known = dict(_backends())
         if hasattr(modules.run_file(file), "get_config") and _backends() == known:
-            files.read_one(file)  # Calls get_config(), which may be what registers the back end.
+            files.read_one(file)  # Calls get_config(), which may be what registers.
     return resolve([saved, *layers], saved=True)
 
 

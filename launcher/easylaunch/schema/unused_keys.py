@@ -9,7 +9,7 @@ from easylaunch.config.tree import dotted, settings
 from easylaunch.data.files.locations import is_hub_dataset
 from easylaunch.data.mixture.settings import Mix
 from easylaunch.data.settings import Files
-from easylaunch.models.families import EXPERT_KEYS, LATENT_KEYS
+from easylaunch.models.family import DELTA_NET_KEYS, EXPERT_KEYS, GLOBAL_KEYS, LATENT_KEYS
 from easylaunch.models.settings import Network, Transformer
 from easylaunch.models.settings.transformer import PARTS
 from easylaunch.objectives.settings import DPO
@@ -47,11 +47,17 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield is_pretrained, "model.initializer_range", "the weights are pretrained"
     if isinstance(model, Transformer):
         rotary = "model.rope_theta model.rope_scaling model.rope_local_base_freq model.partial_rotary_factor"
+        rotary += " model.nope_layers"
         yield model.learned_positions, rotary, "the positions are learned"
         yield not any(model.windows), "model.sliding_window model.rope_local_base_freq", "no layer slides"
         for_experts = [*EXPERT_KEYS[1:], "selection_bias_rate", "router_aux_loss_coef", "router_z_loss_coef"]
         yield not model.num_experts, _in_model(*for_experts, "experts_kernel"), "model.num_experts is 0"
         yield not model.kv_lora_rank, _in_model(*LATENT_KEYS[1:]), "model.kv_lora_rank is not set"
+        yield not model.linear_layers, _in_model(*DELTA_NET_KEYS), "model.layer_types has no linear_attention"
+        yield "full_attention" not in model.types_by_layer, _in_model(*GLOBAL_KEYS), "no layer has full attention"
+        yield not model.num_kv_shared_layers, "model.use_double_wide_mlp", "no layer reuses keys and values"
+        has_none_shared = bool(model.num_experts) and not model.num_shared_experts
+        yield has_none_shared, "model.shared_expert_intermediate_size", "model.num_shared_experts is 0"
         yield model.hidden_act != "clamped_swiglu", _in_model("swiglu_limit", "swiglu_alpha"), "nothing is clamped"
         yield from ((key not in model.parts, f"model.{key}_layers", f"model.{key} is not set") for key in PARTS)
     yield isinstance(optimizer, SGD | Adafactor) and not optimizer.b1, "optimizer.state_dtype", "there is no momentum"

@@ -22,6 +22,7 @@ from easylaunch.data.text.vocabulary import check_tokenizer_early
 from easylaunch.distributed.hosts import Alert
 from easylaunch.errors import JOB_VARIABLE, Error, RunError, TrainingError
 from easylaunch.hub.pretrained import reference_to
+from easylaunch.models.registry import registration_of
 from easylaunch.runs import ownership, provenance
 from easylaunch.runs.folder import (
     CHECKPOINTS,
@@ -318,6 +319,7 @@ class RunAttempt:
         record.attempt = secrets.token_hex(6)
         record.job = os.environ.get(JOB_VARIABLE)
         record.content, record.unsaved_code = self.content, self._unsaved_code
+        record.family = registration_of(context.config.model)
         record.versions = provenance.versions()
         record.git_commit, record.git_dirty = provenance.git_state()
         if self.steps and self._revises():

@@ -79,7 +79,7 @@ def _influence(context: Context, weights: Weights, length: int, is_packed: bool)
         decoder, third = context.layout.model(weights).model, batch["third"]
 
         def middle(embeddings: Any) -> Any:
-            hidden = decoder(embeddings, batch["positions"], batch.get("segments"))
+            hidden = decoder(batch["inputs"], embeddings, batch["positions"], batch.get("segments"), None)
             return jnp.where(third == 1, hidden[..., 0], 0).sum()
 
         sizes = jnp.abs(jax.grad(middle)(decoder.embed_tokens(batch["inputs"]))).max(-1)

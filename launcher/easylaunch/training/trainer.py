@@ -26,7 +26,8 @@ from easylaunch.distributed.voting import Vote
 from easylaunch.errors import ConfigError
 from easylaunch.hardware.machine import unused_accelerator_warning
 from easylaunch.hub import links
-from easylaunch.hub.base_values import save_base_values
+from easylaunch.hub.base_values import save_base_values, save_untrained
+from easylaunch.hub.pretrained import PretrainedRun
 from easylaunch.models.layout import Weights
 from easylaunch.parallel.feed import Feed
 from easylaunch.parallel.settings import in_use
@@ -265,6 +266,10 @@ class Trainer:
                 links.keep_base(context, attempt.folder)
             if base_weights:
                 save_base_values(context, base_weights, attempt.folder)
+            elif attempt.fork and step == 0:
+                save_untrained(PretrainedRun(attempt.fork, attempt.fork.folder.location), attempt.folder, context.log)
+            elif base := context.opened_pretrained:
+                save_untrained(base, attempt.folder, context.log)
             if self._prepares_each_batch and attempt.fork:
                 links.keep_fork(attempt.fork, attempt.folder, context.log)
             if self.preparation:

@@ -31,6 +31,7 @@ from easylaunch.data.streaming.shards import Position
 from easylaunch.data.text.cache import Corpus
 from easylaunch.data.text.documents import Ids
 from easylaunch.errors import DataError
+from easylaunch.models.families import why_no_images
 from easylaunch.models.settings.vision import IMAGE, VisionLanguage
 from easylaunch.runs.folder import RunFolder
 
@@ -101,6 +102,7 @@ class Encoders(NamedTuple):
     image_tokens: ImageTokens | None
     raw: Callable[[], ChatEncoder]
     """Gives an encoder with the raw template, for a pair of whole texts that have no separate prompt."""
+    why_no_images: str = ""
 
     @classmethod
     def of(cls, settings: Examples, context: Context) -> "Encoders":
@@ -110,7 +112,7 @@ class Encoders(NamedTuple):
         parse = settings.special_tokens == "parse"
         raw = functools.cache(lambda: ChatEncoder(tokenizer, templates.built_in("raw", tokenizer), parse=parse))
         if not isinstance(model, VisionLanguage):
-            return cls(ChatEncoder(tokenizer, template, parse=parse), None, raw)
+            return cls(ChatEncoder(tokenizer, template, parse=parse), None, raw, why_no_images(model))
         model.image_token(context)
         encoder = ChatEncoder(tokenizer, template, IMAGE, parse)
         return cls(encoder, ImageTokens(model, encoder), raw)
@@ -135,7 +137,7 @@ def _rendered(
     encoder = base.with_kwargs(kwargs, where)
     findings.add_unused((name for name in kwargs if not base.reads(name)), f"{TEMPLATE_KWARGS}.")
     if sides[0].images and not encoders.image_tokens:
-        fault = "the row has an image, which the model cannot see"
+        fault = f"the row has an image, which the model cannot see{encoders.why_no_images}"
         findings.refuse(example.image_column, fault, "Use a vision_language model")
     answers = (turn for turn in sides[0].messages if turn["role"] == "assistant")
     if _trains_everything(settings) and any(turn.get("weight") == 0 for turn in answers):

@@ -4,7 +4,8 @@ from easylaunch.models.settings.image import ImageTransformer
 from easylaunch.models.settings.lora import Lora
 from easylaunch.models.settings.network import AttentionName, LanguageNetwork, ModelName, Network, model_name
 from easylaunch.models.settings.recurrent import RWKV, Mamba
-from easylaunch.models.settings.transformer import RopeScaling, Transformer
+from easylaunch.models.settings.rope import RopeScaling
+from easylaunch.models.settings.transformer import Transformer
 from easylaunch.models.settings.vision import VisionLanguage
 
 KINDS: dict[str, type[Network]] = {

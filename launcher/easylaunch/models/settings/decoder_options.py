@@ -1,10 +1,15 @@
-"""Defaults and checks for the decoder's experts, latent attention and swapped parts."""
+"""Defaults and checks for the decoder's experts, its kinds of token mixer, and swapped parts."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from easylaunch.models.settings.transformer import Transformer
+
+_NOT_FOR_LATENTS = (
+    "qk_norm", "v_norm", "attn_output_gate", "learned_positions", "nope_layers", "global_head_dim",
+    "num_global_key_value_heads", "attention_k_eq_v", "num_kv_shared_layers",
+)  # fmt: skip
 
 
 def expert_defaults(model: "Transformer", dense_width: int) -> dict[str, Any]:
@@ -25,17 +30,55 @@ def expert_defaults(model: "Transformer", dense_width: int) -> dict[str, Any]:
     }
 
 
+def delta_net_defaults(model: "Transformer", head_dim: int) -> dict[str, int]:
+    heads = model.linear_num_key_heads or model.num_attention_heads
+    size = model.linear_key_head_dim or min(head_dim, 128)
+    return {
+        "linear_num_key_heads": heads,
+        "linear_num_value_heads": heads,
+        "linear_key_head_dim": size,
+        "linear_value_head_dim": size,
+    }
+
+
 def problems(model: "Transformer") -> Iterator[str]:
     last = model.num_hidden_layers - 1
-    for key in ("dense_layers", "mlp_layers", "mixer_layers"):
+    for key in ("dense_layers", "nope_layers", "mlp_layers", "mixer_layers"):
         if (highest := max(getattr(model, key), default=0)) > last:
             yield f"{key} names layer {highest}, but the layers are 0 to {last}. Remove it."
     if model.hidden_act == "clamped_swiglu" and not model.gated_mlp:
         yield "hidden_act clamped_swiglu needs a gate. Set gated_mlp to true."
+    if not model.pre_norm and not model.sandwich_norm:
+        yield "pre_norm false leaves a layer with no norm. Set sandwich_norm, which norms each branch's output."
+    if model.qk_norm_across_heads and not model.qk_norm:
+        yield "qk_norm_across_heads has no norm to widen. Set qk_norm."
+    if (key_heads := model.linear_num_key_heads) and (model.linear_num_value_heads or 0) % key_heads:
+        yield f"linear_num_key_heads {key_heads} must divide linear_num_value_heads {model.linear_num_value_heads}."
+    yield from _global_problems(model)
+    if model.num_kv_shared_layers:
+        yield from _sharing_problems(model)
     if model.num_experts:
         yield from _expert_problems(model)
     if model.kv_lora_rank:
         yield from _latent_problems(model)
+
+
+def _global_problems(model: "Transformer") -> Iterator[str]:
+    if model.num_attention_heads % (heads := model.num_global_key_value_heads or 1):
+        yield f"num_global_key_value_heads {heads} must divide num_attention_heads {model.num_attention_heads}."
+    if (size := model.global_head_dim) and int(size * model.partial_rotary_factor) % 2:
+        yield f"global_head_dim {size} must have an even number of rotary features, because they turn in pairs."
+    if size and model.rope_scaling and model.rope_scaling.rope_type == "longrope":
+        yield "longrope's factors fit one size of head. Remove global_head_dim, or use another rope_scaling."
+
+
+def _sharing_problems(model: "Transformer") -> Iterator[str]:
+    count, types = model.num_kv_shared_layers, model.types_by_layer
+    own = max(len(types) - count, 0)
+    if lacking := set(types[own:]) - {*types[:own], "linear_attention"}:
+        yield f"num_kv_shared_layers {count} leaves no earlier {min(lacking)} layer to take keys from. Lower it."
+    if model.mixer is not None:
+        yield "A mixer of your own cannot share keys and values. Remove it, or num_kv_shared_layers."
 
 
 def _expert_problems(model: "Transformer") -> Iterator[str]:
@@ -49,6 +92,10 @@ def _expert_problems(model: "Transformer") -> Iterator[str]:
         yield f"topk_group {best_groups} is more than n_group {groups}. Lower it."
     elif chosen > (reachable := experts // groups * best_groups):
         yield f"topk_group {best_groups} leaves {reachable} experts, fewer than num_experts_per_tok {chosen}. Raise it."
+    if model.experts_beside_mlp and (model.num_shared_experts or model.shared_expert_gate or not model.pre_norm):
+        yield "experts_beside_mlp has its own shared expert and norms. Remove the keys of shared experts, and pre_norm."
+    elif model.shared_expert_gate and not model.num_shared_experts:
+        yield "shared_expert_gate has nothing to gate. Set num_shared_experts."
     if model.selection_bias_rate and not model.selection_bias:
         yield "selection_bias_rate has no bias to move. Set selection_bias, or use router_aux_loss_coef."
 
@@ -59,6 +106,10 @@ def _latent_problems(model: "Transformer") -> Iterator[str]:
         yield f"qk_rope_head_dim {rotary} must be even, and below head_dim {model.head_dim}, which includes it."
     if model.num_key_value_heads != model.num_attention_heads:
         yield "num_key_value_heads does not apply to latent attention, which has keys for every head. Remove it."
-    for key, usual in (("qk_norm", False), ("learned_positions", False), ("partial_rotary_factor", 1)):
-        if getattr(model, key) != usual:
-            yield f"{key} does not apply to latent attention. Remove it, or kv_lora_rank."
+    given = [key for key in _NOT_FOR_LATENTS if getattr(model, key)]
+    if model.partial_rotary_factor != 1:
+        given.append("partial_rotary_factor")
+    if model.rope_scaling and model.rope_scaling.llama_4_scaling_beta:
+        given.append("rope_scaling.llama_4_scaling_beta")
+    for key in given:
+        yield f"{key} does not apply to latent attention. Remove it, or kv_lora_rank."

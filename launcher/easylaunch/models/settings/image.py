@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from easylaunch.config.fields import Execution
 from easylaunch.config.tree import derive
 from easylaunch.config.units import Count
-from easylaunch.models.families import FAMILIES, OWN_IMAGE
+from easylaunch.models.families import FAMILIES
+from easylaunch.models.family import OWN_IMAGE
 from easylaunch.models.settings.network import AttentionName, Network, attention_problems
 from easylaunch.models.settings.transformer import Transformer
 

@@ -2,60 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
-from easylaunch.config.fields import Bounds, Execution, Kinds, Settings, Tunable
+from easylaunch.config.fields import Bounds, Execution, Kinds, Tunable
 from easylaunch.config.units import Count, Natural, NonNegative, Positive
-from easylaunch.models.families import DECODER_KEYS, families_of
+from easylaunch.models.families import families_of
+from easylaunch.models.family import DECODER_KEYS
 from easylaunch.models.settings import decoder_options
 from easylaunch.models.settings.network import AttentionName, LanguageNetwork, attention_problems
+from easylaunch.models.settings.rope import RopeScaling
 
 if TYPE_CHECKING:
     from easylaunch.context import Context
-
-
-@dataclass(frozen=True, kw_only=True)
-class RopeScaling(Settings):
-    """Stretches the rotary embedding to a longer context. The defaults are Llama 3.1's."""
-
-    rope_type: Literal["llama3", "linear", "yarn", "longrope"] = "llama3"
-    """The scaling rule."""
-    factor: Positive = 8.0
-    """How much the longest wavelengths grow."""
-    low_freq_factor: Positive = 1.0
-    """llama3: wavelengths above the original length divided by this grow by the whole factor."""
-    high_freq_factor: Positive = 4.0
-    """llama3: wavelengths below the original length divided by this stay as they are."""
-    original_max_position_embeddings: Count = 8192
-    """The context length before scaling."""
-    beta_fast: Positive = 32.0
-    """yarn: feature pairs with more rotations than this over the original length are not scaled."""
-    beta_slow: Positive = 1.0
-    """yarn: feature pairs with fewer rotations than this are scaled by the whole factor."""
-    truncate: bool = True
-    """yarn: round the bounds from beta_fast and beta_slow to whole pairs."""
-    short_factor: tuple[Positive, ...] = ()
-    """longrope: how much each wavelength grows, in a document of up to the original length."""
-    long_factor: tuple[Positive, ...] = ()
-    """longrope: how much each wavelength grows, in a document past the original length."""
-    attention_factor: Positive | None = None
-    """yarn, longrope: scales queries and keys. By default it follows from the factor."""
-    mscale_all_dim: NonNegative = 0.0
-    """yarn: scales the attention logits by (1 + this × ln(factor) / 10)², as DeepSeek does."""
-
-    @property
-    def magnitude(self) -> float:
-        if self.rope_type not in ("yarn", "longrope"):
-            return 1.0
-        growth = math.log(max(self.factor, 1))
-        if self.rope_type == "yarn":
-            return self.attention_factor or 1 + growth / 10
-        return self.attention_factor or math.sqrt(1 + growth / math.log(self.original_max_position_embeddings))
-
-    def problems(self) -> Iterator[str]:
-        if self.high_freq_factor <= self.low_freq_factor:
-            yield f"high_freq_factor {self.high_freq_factor} must be above low_freq_factor {self.low_freq_factor}."
 
 
 PARTS = ("mlp", "mixer")
@@ -66,8 +25,12 @@ OwnPart = Annotated[Any | None, Kinds({})]
 class LayerKind(NamedTuple):
     """The parts of one layer. "mixer" and "mlp" mean the user's own."""
 
-    mixer: Literal["attention", "mixer"]
+    mixer: Literal["attention", "delta_net", "mixer"]
     mlp: Literal["dense", "experts", "mlp"]
+    is_global: bool = False
+    """Whether it attends with no window, in a model that gives such layers heads of their own design."""
+    shares_kv: bool = False
+    """Whether it attends to an earlier layer's keys and values."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +53,12 @@ class Transformer(LanguageNetwork):
     """Size of a head. By default, hidden_size / num_attention_heads."""
     qk_norm: bool = False
     """Apply RMSNorm to each head's queries and keys."""
+    qk_norm_across_heads: bool = False
+    """qk_norm takes all the heads as one vector, as in OLMo."""
+    v_norm: bool = False
+    """Apply RMSNorm, with no weight, to each head's values."""
+    attn_output_gate: bool = False
+    """Multiply each head's output by a sigmoid gate, which q_proj also computes."""
     attn_logit_softcapping: Positive | None = None
     """Soft-cap the attention logits to ± this, with tanh."""
     final_logit_softcapping: Positive | None = None
@@ -112,10 +81,16 @@ class Transformer(LanguageNetwork):
     """RMSNorm; Gemma's, which scales by 1 + weight; or LayerNorm with a bias."""
     sandwich_norm: bool = False
     """Norm each residual branch's output as well as its input."""
+    pre_norm: bool = True
+    """Norm each residual branch's input. OLMo has only the norms of sandwich_norm."""
+    layer_scalar: bool = False
+    """Multiply each layer's output by a constant of its own, which no gradient trains."""
     rms_norm_eps: Positive = 1e-5
     """Added to the mean square in each norm."""
     scale_embeddings: bool = False
     """Multiply the embeddings by √hidden_size."""
+    hidden_size_per_layer_input: Natural = 0
+    """Give each layer its own embedding of the tokens, of this size, as the small Gemma 4 models do."""
     learned_positions: bool = False
     """Add a learned embedding of each position, in place of rotary ones."""
     max_position_embeddings: Count | None = None
@@ -127,10 +102,22 @@ class Transformer(LanguageNetwork):
     rope_scaling: RopeScaling | None = None
     rope_local_base_freq: Positive | None = None
     """Sliding layers use this in place of rope_theta, and no scaling."""
+    nope_layers: tuple[Natural, ...] = ()
+    """Layers with no RoPE, counted from 0."""
     sliding_window: Count | None = None
     """How many tokens a sliding layer sees, the current one included."""
-    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] = ()
-    """The pattern of layer types, repeated through the model. By default all use sliding_window, if it is set."""
+    layer_types: tuple[Literal["full_attention", "sliding_attention", "linear_attention"], ...] = ()
+    """The pattern of layers, repeated; linear_attention is a gated delta net. By default all use any sliding_window."""
+    global_head_dim: Count | None = None
+    """head_dim of the layers with no window."""
+    num_global_key_value_heads: Count | None = None
+    """num_key_value_heads of the layers with no window."""
+    attention_k_eq_v: bool = False
+    """In the layers with no window, one projection gives both keys and values."""
+    num_kv_shared_layers: Natural = 0
+    """This many last layers reuse the keys and values of the last layer of their type before them."""
+    use_double_wide_mlp: bool = False
+    """The layers that reuse keys and values have an MLP of twice the width."""
     attention: Execution[AttentionName | str] = "auto"
     """Attention back end, or the name of one that a recipe registers. auto: the fastest that suits."""
     attention_sinks: bool = False
@@ -146,6 +133,17 @@ class Transformer(LanguageNetwork):
     rope_interleave: bool = False
     """Latent attention: RoPE rotates neighbouring features together, rather than the two halves."""
 
+    linear_num_key_heads: Count | None = None
+    """Delta net: heads of queries and keys. By default, num_attention_heads."""
+    linear_num_value_heads: Count | None = None
+    """Delta net: heads of values, each with a state. By default, one for each key head."""
+    linear_key_head_dim: Count | None = None
+    """Delta net: size of a query and of a key. By default head_dim, up to 128."""
+    linear_value_head_dim: Count | None = None
+    """Delta net: size of a value. By default, that of a key."""
+    linear_conv_kernel_dim: Count = 4
+    """Delta net: tokens that its convolution spans."""
+
     num_experts: Natural = 0
     """Routed experts in place of each layer's MLP. 0 is a dense model."""
     num_experts_per_tok: Count = 2
@@ -154,6 +152,12 @@ class Transformer(LanguageNetwork):
     """Width of an expert. By default, a token's routed and shared experts together have intermediate_size."""
     num_shared_experts: Natural = 0
     """Further experts that every token passes through."""
+    shared_expert_intermediate_size: Count | None = None
+    """Width of a shared expert. By default, moe_intermediate_size."""
+    shared_expert_gate: bool = False
+    """Multiply the shared experts' output by a sigmoid gate."""
+    experts_beside_mlp: bool = False
+    """Gemma 4's design: the dense MLP stays as the shared expert, and it, the router and the experts have own norms."""
     dense_layers: tuple[Natural, ...] = ()
     """Layers that keep the dense MLP, counted from 0."""
     router_scores: Literal["softmax", "sigmoid"] = "softmax"
@@ -203,15 +207,63 @@ class Transformer(LanguageNetwork):
     @property
     def layer_kinds(self) -> tuple[LayerKind, ...]:
         every, expert_layers = range(self.num_hidden_layers), self.expert_layers
+        windows, linear_layers, sources = self.windows, self.linear_layers, self.kv_sources
+        has_global_design = bool(self.global_head_dim or self.num_global_key_value_heads or self.attention_k_eq_v)
         kinds = []
         for layer in every:
-            kind = LayerKind("attention", "experts" if layer in expert_layers else "dense")
+            kind = LayerKind("delta_net", "experts" if layer in expert_layers else "dense")
+            if layer not in linear_layers:
+                is_global = has_global_design and not windows[layer]
+                kind = kind._replace(mixer="attention", is_global=is_global, shares_kv=sources[layer] != layer)
             if self.mixer is not None and layer in (self.mixer_layers or every):
                 kind = kind._replace(mixer="mixer")
             if self.mlp is not None and layer in (self.mlp_layers or every):
                 kind = kind._replace(mlp="mlp")
             kinds.append(kind)
         return tuple(kinds)
+
+    def layer_config(self, kind: LayerKind) -> "Transformer":
+        """The settings as one kind of layer has them, with its own sizes of heads and of the MLP."""
+        own: dict[str, Any] = {"attention_k_eq_v": self.attention_k_eq_v and kind.is_global}
+        if kind.is_global:
+            own["head_dim"] = own["global_head_dim"] = self.global_head_dim or self.head_dim
+            own["num_key_value_heads"] = self.num_global_key_value_heads or self.num_key_value_heads
+            own["sliding_window"] = None
+        if kind.shares_kv and self.use_double_wide_mlp:
+            own["intermediate_size"] = 2 * (self.intermediate_size or 0)
+        return replace(self, **own)
+
+    @property
+    def types_by_layer(self) -> tuple[str, ...]:
+        pattern = self.layer_types or ("sliding_attention" if self.sliding_window else "full_attention",)
+        return (pattern * self.num_hidden_layers)[: self.num_hidden_layers]
+
+    @property
+    def linear_layers(self) -> list[int]:
+        """The layers that have a delta net, unless model.mixer replaces it."""
+        return [layer for layer, one in enumerate(self.types_by_layer) if one == "linear_attention"]
+
+    @property
+    def kv_sources(self) -> list[int]:
+        """For each layer, the layer whose keys and values it attends to. Usually that is the layer itself."""
+        types, own = self.types_by_layer, self.num_hidden_layers - self.num_kv_shared_layers
+        last = {one: layer for layer, one in enumerate(types[:own]) if one != "linear_attention"}
+        return [layer if layer < own else last.get(one, layer) for layer, one in enumerate(types)]
+
+    @property
+    def linear_key_size(self) -> int:
+        return (self.linear_num_key_heads or 0) * (self.linear_key_head_dim or 0)
+
+    @property
+    def linear_value_size(self) -> int:
+        return (self.linear_num_value_heads or 0) * (self.linear_value_head_dim or 0)
+
+    @property
+    def shared_width(self) -> int:
+        """The width of the MLP that every token passes through, in a layer with experts."""
+        if self.experts_beside_mlp:
+            return self.intermediate_size or 0
+        return self.num_shared_experts * (self.shared_expert_intermediate_size or self.moe_intermediate_size or 0)
 
     @property
     def value_size(self) -> int:
@@ -227,10 +279,7 @@ class Transformer(LanguageNetwork):
     @property
     def windows(self) -> tuple[int | None, ...]:
         """Each layer's sliding window, or None for full attention."""
-        repeated = (self.layer_types or ("sliding_attention",)) * self.num_hidden_layers
-        return tuple(
-            self.sliding_window if one == "sliding_attention" else None for one in repeated[: self.num_hidden_layers]
-        )
+        return tuple(self.sliding_window if one == "sliding_attention" else None for one in self.types_by_layer)
 
     @property
     def rotary_size(self) -> int:
@@ -248,6 +297,8 @@ class Transformer(LanguageNetwork):
         head_dim = self.head_dim or sizes.get("head_dim")
         if self.kv_lora_rank and head_dim:
             sizes |= {"qk_rope_head_dim": max(head_dim // 4 * 2, 2), "v_head_dim": head_dim}
+        if self.linear_layers and head_dim:
+            sizes |= decoder_options.delta_net_defaults(self, head_dim)
         return sizes | decoder_options.expert_defaults(self, self.intermediate_size or sizes["intermediate_size"])
 
     def most_unrolled_layers(self, platform: str) -> int:
@@ -270,7 +321,7 @@ class Transformer(LanguageNetwork):
         if self.learned_positions and self.max_position_embeddings is None:
             yield "learned_positions needs a number of them. Set max_position_embeddings."
         if self.family not in (None, *(families := families_of(self.kind))):
-            yield f"family {self.family!r} is unknown. Use one of {', '.join(families)}."
+            yield f"family {self.family!r} is unknown. Use one of {', '.join(families)}, or register it in a recipe."
         if self.num_key_value_heads and heads % self.num_key_value_heads:
             yield f"num_key_value_heads {self.num_key_value_heads} must divide num_attention_heads {heads}."
         if len(self.layer_types) > self.num_hidden_layers:

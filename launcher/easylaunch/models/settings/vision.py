@@ -8,7 +8,7 @@ from easylaunch.config.fields import Bounds
 from easylaunch.config.tree import derive
 from easylaunch.config.units import Count, Natural, Positive
 from easylaunch.errors import ConfigError
-from easylaunch.models.families import DECODER_KEYS, VISION
+from easylaunch.models.family import DECODER_KEYS, VISION
 from easylaunch.models.settings.transformer import Transformer
 
 if TYPE_CHECKING:
