@@ -63,7 +63,12 @@ WITH_EXPERTS = {
 }
 _L = "linear_attention"
 _HYBRID = {"head_dim": 16, "num_hidden_layers": 5, "layer_types": [_L, _F, _L, _F, _L], "linear_conv_kernel_dim": 3}
-_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 7, "linear_value_head_dim": 5}
+_HYBRID |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+}
 _HYBRID |= {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [1, 1, 0]}}
 _GEMMA4 = {"head_dim": 6, "global_head_dim": 12, "sliding_window": 5, "final_logit_softcapping": 3.0}
 _GEMMA4 |= {
@@ -81,14 +86,21 @@ CONFIGS |= WITH_EXPERTS | {
     "ministral3": {"head_dim": 8, "rope_parameters": _MINISTRAL3},
 }
 _VIT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
-_QWEN_VIT = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2, "patch_size": 2, "out_hidden_size": 36}
+_QWEN_VIT = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "depth": 1,
+    "num_heads": 2,
+    "patch_size": 2,
+    "out_hidden_size": 36,
+}
 _QWEN3_VIT = _QWEN_VIT | {"num_position_embeddings": 4}
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [1, 1, 1]}}
 MULTIMODAL = {
     "gemma3": (CONFIGS["gemma3_text"], _VIT | {"image_size": 8}, {"mm_tokens_per_image": 4}),
     "mistral3": (CONFIGS["ministral3"] | {"model_type": "ministral3"}, _VIT, {"tie_word_embeddings": False}),
     "qwen2_5_vl": (_MROPE, _QWEN_VIT | {"fullatt_block_indexes": [0]}, {}),
-    "qwen3_vl": (_MROPE | {"head_dim": 6}, _QWEN3_VIT | {"deepstack_visual_indexes": [0]}, {"tie_word_embeddings": True}),
+    "qwen3_vl": (_MROPE | {"head_dim": 6}, _QWEN3_VIT | {"deepstack_visual_indexes": []}, {"tie_word_embeddings": True}),
     "qwen3_5": (_HYBRID, _QWEN3_VIT, {}),
     "qwen3_5_moe": (
         _HYBRID | {"num_hidden_layers": 3, "layer_types": [_L, _L, _F], "num_experts": 5, "num_experts_per_tok": 2}

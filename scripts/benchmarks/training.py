@@ -37,9 +37,8 @@ def run_trainer(command: list[str], case: Case, cache: Path, limit_s: float = 18
 def our_command(case: Case, text: bool = False) -> list[str]:
     """On random rows of one document each, as the peers have them; or on packed `text`."""
     settings = {
-        **{f"model.{key}": value for key, value in case.shape.items()},
+        **{f"model.{key}": value for key, value in (case.shape | case.design).items()},
         "model.type": case.kind,
-        **({"model.qk_norm": True} if case.experts else {}),
         "model.remat": "none",  # As the peers have it, and as "auto" does on a CPU.
         **({"data.path": "pydoc://topics"} if text else {"data.type": "synthetic"}),
         "data.tokenizer": "bytes",
@@ -50,7 +49,10 @@ def our_command(case: Case, text: bool = False) -> list[str]:
         "log.progress": "json",
         "hooks.first_step.type": f"{_HOOK}:FirstStep",
     }
-    return [sys.executable, "-m", "easylaunch", "train", *(f"--{key}={value}" for key, value in settings.items())]
+    command = [sys.executable, "-m", "easylaunch", "train"]
+    for key, value in settings.items():
+        command += [f"--{key}", *value] if isinstance(value, list) else [f"--{key}={value}"]
+    return command
 
 
 def _commands(name: str, flags: list[str], peers: dict[str, str | None]) -> dict[str, list[str]]:

@@ -96,3 +96,14 @@ def test_the_mask_on_each_stock_template_is_that_of_its_twin():
             with_calls += 1
     assert differing == {}
     assert len(twins) > 80 and with_calls > 50
+
+
+def test_the_templates_of_the_families_that_load_train_only_the_assistant():
+    """These include the revisions that have no twin."""
+    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    families = r"(gemma[34]|qwen2_5_vl|qwen3_(5|6|8|vl)|olmo3|smollm3|mistral_medium)(?!.*training)"
+    files = [file for file in folder.glob("*.jinja") if re.match(families, file.stem)]
+    for file in files:
+        trained = ours(file.read_text())[0]
+        assert re.findall(r"[QA]\d|RESULT|Tide\.|user|system", trained) == ["A1", "A2"], file.stem
+    assert len(files) > 25

@@ -46,7 +46,9 @@ def test_logits_and_gradients_match_and_so_does_an_export_after_training(family)
     names = Names(layout.model(weights).model.config, family)
     gradients = names.to_theirs(unstacked({name: Tensor.of(np.asarray(x)) for name, x in gradients.items()}))
     reached = {name: weight for name, weight in model.named_parameters() if weight.grad is not None}
-    assert {name for name in gradients if not name.endswith(("e_score_correction_bias", "layer_scalar"))} == set(reached)
+    assert {name for name in gradients if not name.endswith(("e_score_correction_bias", "layer_scalar"))} == set(
+        reached
+    )
     for name, weight in reached.items():
         assert_close(gradients[name].whole(), weight.grad.numpy())
 
@@ -111,6 +113,10 @@ def test_real_models_match(name):
         ("gpt_oss", {}, {}),
         ("glm4_moe", {"targets": ["down_proj", "q_proj"], "also_train": [r"\.gate\."]}, {"selection_bias_rate": 0.1}),
         ("deepseek_v3", {}, {}),
+        ("qwen3_5_moe", {"tokens": ["a"]}, {}),
+        ("gemma4", {}, {"new_tokens": 3}),
+        ("gemma4_text", {}, {}),
+        ("mistral3", {}, {}),
     ],
 )
 def test_a_trained_adapter_gives_our_logits_in_peft_and_merged(family, lora, model):

@@ -25,6 +25,7 @@ CASES = {
     "ids that recur": {"segments": "recurring"},
     "one head for six, of 40": {"heads": (6, 1), "size": 40, "segments": "packed"},
     "heads of 256": {"heads": (2, 2), "size": 256, "length": 70},
+    "heads of 512": {"heads": (2, 1), "size": 512, "length": 70},
 }
 QUICK = ("length 129", "window and cap", "bidirectional window", "one head for six, of 40")
 

@@ -37,6 +37,7 @@ def variants(backend, job="kernel"):
         {"size": 80, "causal": False, "dtype": "float32"},
         {"size": 256, "causal": False, "window": 300},
         {"size": 256, "dtype": "float32"},
+        {"size": 512},
         {"length": 1},
     ]
     return {f"variant {number}": (job, {**one, "backend": backend}) for number, one in enumerate(options)}

@@ -25,6 +25,7 @@ def check(found, below=float("inf")):
         ("h100:8x8 llama-3.1-70b 8192 8 1,8,4,2 selective 1", 71),
         (f"a100-40gb:4 llama-3.2-3b 2048 16 2,2,1,1 none 2 --data.type preference --lora.rank 16 {SHALLOW}", 14),
         ("h100:8x2 qwen3-30b-a3b 4096 32 1,2,1,1,8 selective 2", 71),
+        ("h100:8 qwen3.5-9b 4096 32 1,8,1,1 full 4", 34),
     ],
 )
 def test_the_estimate_is_near_the_gpu_compilers_peak(case, below):

@@ -41,7 +41,9 @@ def examine(context: Context) -> bool:
             is_healthy = False
     if isinstance(context.config.model, Transformer):
         _build(context)
-        print(f"\nThis config gets {context.record.choices['attention']}: {context.record.reasons['attention']}.")
+        for key, subject in (("attention", "This config gets"), ("global_attention", "Its layers with no window get")):
+            if key in context.record.choices:
+                print(f"\n{subject} {context.record.choices[key]}: {context.record.reasons[key]}.")
     return is_healthy
 
 

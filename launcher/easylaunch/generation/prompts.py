@@ -109,6 +109,8 @@ class Prompts:
                 return self._with_images(
                     ImageTokens(self._vision_config, chat), chat, chat_prompt._replace(messages=turns), where, folder
                 )
+            if self._why_no_images and any("images" in turn for turn in turns):
+                raise ValueError(f"a message has an image, which the model cannot see{self._why_no_images}")
             ids = chat.prompt(turns, where, chat_prompt.tools)
         except ValueError as error:
             raise UsageError(f"{where}: {error}.") from None

@@ -149,8 +149,8 @@ def _unknown_family(model_type: Any, classes: Any) -> str:
     architecture = classes[0] if isinstance(classes, list) and classes else "ItsClassForCausalLM"
     return (
         f"model_type {model_type!r} is not implemented. The families are {known}. If it is a decoder like one of them, "
-        f"add it in a recipe given as --config: easylaunch.register_family({model_type!r}, {architecture!r}, "
-        "like='llama'). docs/extending.md says how to describe its differences."
+        f"give as --config a recipe that sets `config = {{}}` and calls easylaunch.register_family({model_type!r}, "
+        f"{architecture!r}, like='llama'). docs/extending.md says how to describe its differences."
     )
 
 

@@ -60,9 +60,10 @@ def check_quantization(files: ModelFiles, config: dict[str, Any]) -> None:
 def _original(files: ModelFiles, config: dict[str, Any]) -> str | None:
     """The model that this one was quantized from, by its card, its config, or else its own name without the suffix."""
     import huggingface_hub
+    import yaml
 
     named: list[Any] = []
-    with contextlib.suppress(Error, ValueError, OSError):
+    with contextlib.suppress(Error, ValueError, OSError, yaml.YAMLError):
         if card := files.find("README.md"):
             base = (huggingface_hub.metadata_load(card) or {}).get("base_model")
             named += base if isinstance(base, list) else [base]

@@ -75,6 +75,18 @@ def _gradient_to_layer(primals: tuple[Any, Any, Array], tangents: tuple[Any, Any
     return _read_in_place(*primals), tangents[0]
 
 
+@jax.custom_vjp
+def _gradients_together(layer: Any, x: Array) -> tuple[Any, Array]:
+    """Returns its arguments. In the backward pass, the gradient of `x` waits for those of the layer's weights.
+
+    Otherwise XLA puts off the weights' gradients in a group of layers, and keeps all their activations until then.
+    """
+    return layer, x
+
+
+_gradients_together.defvjp(lambda *both: (both, None), lambda _, both: jax.lax.optimization_barrier(both))
+
+
 def stacks_by_layer(layers: Any, count: int) -> list[Any]:
     """The stack that holds each of `count` layers. `layers` is one stack, or an `nnx.Dict` with one for each kind."""
     if isinstance(layers, Stacked):
@@ -119,10 +131,13 @@ def scan_layers(
             of_kind = [other for other in pattern if kinds[other] == kinds[like]]
             members = by_kind[kinds[like]]
             layer, *others = jax.tree.map(itemgetter(of_kind.index(like)), members) if len(of_kind) > 1 else members
+            is_whole_loop = is_looped and len(pattern) == 1
+            if config.scan_layers and not is_whole_loop and not is_cpu:
+                layer, x = _gradients_together(layer, x)
             run: Callable[..., Any] = partial(one_layer, like)
             if config.remat != "none" or not is_cpu:
                 # A loop already keeps forward and backward apart. A CSE barrier would stop XLA from gathering early.
-                run = jax.checkpoint(run, policy=_REMAT_POLICIES[config.remat], prevent_cse=not is_looped)
+                run = jax.checkpoint(run, policy=_REMAT_POLICIES[config.remat], prevent_cse=not is_whole_loop)
             x, sharing, reported = run(layer, x, *others)
             reports.append(reported)
             newly_shared |= sharing

@@ -65,7 +65,8 @@ def compiled_for(config: Config, devices: Sequence[Any], capacity: int) -> Compi
     context.total_steps = config.train.steps or 1
     context.layout = build_model(context)
     # cuDNN attention compiles only on a real GPU.
-    if context.record.choices.get("attention") == "cudnn" and devices[0] not in jax.devices():
+    backends = [context.record.choices.get(key) for key in ("attention", "global_attention")]
+    if "cudnn" in backends and devices[0] not in jax.devices():
         return compiled_for(with_value(config, ("model", "attention"), "flash"), devices, capacity)
     context.schedule = build_schedule(context)
     updater = build_updater(context)
@@ -76,7 +77,7 @@ def compiled_for(config: Config, devices: Sequence[Any], capacity: int) -> Compi
         peak = peak_bytes(step, batch, abstract_arguments(updater), capacity)
     text = "".join(program.as_text() for program in step.compiled.values())
     remats = captured[0].lower().count("involuntary full rematerialization")
-    return Compiled(peak, _collectives(text), remats, context.record.choices.get("attention"), text)
+    return Compiled(peak, _collectives(text), remats, backends[0] or backends[1], text)
 
 
 def _collectives(program: str) -> dict[str, dict[str, int]]:

@@ -10,13 +10,17 @@ from easylaunch.hardware.chips import Hardware
 from easylaunch.parallel.dispatch import CAPACITY
 from easylaunch.planning.strategy import Strategy
 from easylaunch.planning.workload import Workload
+from easylaunch_kernels.delta import sizes_for
 from easylaunch_kernels.loss import chunk_shape
-from easylaunch_kernels.padding import round_up
 
 _MARGIN = 0.12
 """The safety margin that a setting must leave to count as fitting, as a fraction of the inexact parts."""
 _SORTED_COPIES, _EXCHANGED_COPIES = 3, 7
 """Copies of a token and of its gradient on their way to the experts and back: within a device, and between devices."""
+_DELTA_NET_COPIES = 4
+"""Copies of a delta net's projections, and of their gradients, in its backward pass."""
+_PER_LAYER_COPIES = 4
+"""Copies of each layer's own input in the compute dtype, counting what its norm and its gradient hold."""
 
 
 class Memory(NamedTuple):
@@ -115,14 +119,16 @@ def bytes_per_token(work: Workload, platform: str, strategy: Strategy) -> tuple[
     hidden = decoder.hidden_size
     wide, widest = mlp_features(work, strategy)
     heads = decoder.num_attention_heads / strategy.tensor
-    queries = heads * decoder.head_dim
-    keys = decoder.num_key_value_heads * decoder.head_dim / strategy.tensor
+    layer, largest = work.layer_sizes
     scores = 4 * heads * work.length if decoder.attention in ("vanilla", "sdpa") else 0
-    attended = heads * round_up(decoder.head_dim, 128) if platform == "tpu" else queries
-    kept = hidden
+    attended = layer.attended if platform == "tpu" else layer.queries
+    kept = hidden + _PER_LAYER_COPIES * decoder.hidden_size_per_layer_input
     if strategy.remat != "full":
-        kept += queries + 2 * keys + attended + hidden
-    working = work.itemsize * ((5.5 if decoder.gated_mlp else 3.5) * widest + 6 * hidden) + 2 * scores
+        states = 4 / work.itemsize * layer.state / sizes_for(platform).span
+        kept += (layer.queries + 2 * layer.keys + attended + layer.others + states) / strategy.tensor + hidden
+    in_mlp = (5.5 if decoder.gated_mlp else 3.5) * widest
+    in_delta_net = _DELTA_NET_COPIES * largest.others / strategy.tensor if largest.state else 0
+    working = work.itemsize * (max(in_mlp, in_delta_net) + 6 * hidden) + 2 * scores
     if work.expert_share:
         copies = _EXCHANGED_COPIES if strategy.expert > 1 else _SORTED_COPIES
         working += work.itemsize * copies * routed_rows(work, strategy) * hidden
@@ -131,7 +137,10 @@ def bytes_per_token(work: Workload, platform: str, strategy: Strategy) -> tuple[
     if strategy.remat != "none":
         return kept * work.itemsize, working
     kept += (2 if decoder.gated_mlp else 1) * wide + (hidden if decoder.sandwich_norm else 0)
+    if size := decoder.hidden_size_per_layer_input:
+        kept += size + hidden
     if platform == "cpu":  # A CPU recomputes nothing at all.
+        kept += _DELTA_NET_COPIES * layer.others / strategy.tensor if layer.state else 0
         return (kept + (3 if decoder.gated_mlp else 1) * wide + 4 * hidden) * work.itemsize + scores, working
     return kept * work.itemsize, working
 
@@ -144,12 +153,9 @@ def routed_rows(work: Workload, strategy: Strategy) -> float:
 def mlp_features(work: Workload, strategy: Strategy) -> tuple[float, float]:
     """A token's features inside an MLP or its experts, on one device: in the average layer, and in the widest."""
     decoder, share = work.decoder, work.expert_share
-    dense = decoder.intermediate_size / strategy.tensor if share < 1 else 0
-    if not share:
-        return dense, dense
-    experts = routed_rows(work, strategy) + decoder.num_shared_experts
-    routed = experts * decoder.moe_intermediate_size / strategy.tensor
-    return (1 - share) * dense + share * routed, max(dense, routed)
+    average, widest = (sizes.dense_mlp for sizes in work.layer_sizes)
+    routed = routed_rows(work, strategy) * decoder.moe_intermediate_size + decoder.shared_width if share else 0
+    return (average + share * routed) / strategy.tensor, max(widest, routed) / strategy.tensor
 
 
 def _loss(work: Workload, platform: str, strategy: Strategy, tokens: int) -> float:

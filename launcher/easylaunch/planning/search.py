@@ -54,7 +54,7 @@ def _meshes(work: Workload, devices: int, fixed: dict[str, int]) -> Iterator[tup
         "fsdp": work.batch_size,
         "expert": math.gcd(work.batch_size, decoder.num_experts or 1) if decoder else 1,
         "sequence": work.length if decoder else 1,
-        "tensor": math.gcd(decoder.num_attention_heads, *work.mlp_widths) if decoder else 1,
+        "tensor": work.most_tensor_devices if decoder else 1,
     }
     sizes = {axis: [one for one in free if whole[axis] % one == 0] for axis in AXES}
     sizes |= {axis: free if size == -1 else [size] for axis, size in fixed.items()}

@@ -19,6 +19,8 @@ _STACKING = 5
 """How often a scan on a GPU moves each byte that it keeps for the backward pass."""
 _GROUPED = 0.8
 """The speed of a grouped matmul, as a fraction of a dense one's."""
+_DELTA_RULE = 0.05
+"""The fraction of peak FLOP/s that the delta rule reaches: its products are small, and its chunks run in turn."""
 _LATENCY = 10e-6
 _RESHARDING = 1.03
 """The slowdown from each of the sequence and tensor axes, which add copies and make the matmuls narrower."""
@@ -123,15 +125,17 @@ def _in_layers(work: Workload, hardware: Hardware, strategy: Strategy, tokens: f
     """Seconds in the layers: (attention and element-wise work, communication they can hide, other communication)."""
     decoder, chip = work.decoder, hardware.chip
     layers = decoder.num_hidden_layers
-    queries = decoder.num_attention_heads * decoder.head_dim / strategy.tensor
-    keys = decoder.num_key_value_heads * decoder.head_dim / strategy.tensor
+    layer = work.layer_sizes[0]
+    queries, keys, others = (size / strategy.tensor for size in (layer.queries, layer.keys, layer.others))
     forwards = (2 if strategy.remat == "full" else 1) + work.extra_passes
     ring = is_ring(work, hardware, strategy)
     share = _PLAIN_ATTENTION if ring or decoder.attention in ("vanilla", "sdpa", "blockwise") else _KERNEL
-    attention = 4 * queries * work.keys_seen * tokens * (forwards + 2.5) / (_peak_flops(work, chip) * share)
+    flops = 4 * layer.attention_products * (forwards + 2.5) / share
+    flops += 10 * layer.state * (forwards + 3) / _DELTA_RULE  # About five products with a matrix of the state's size.
+    attention = layers * tokens * flops / strategy.tensor / _peak_flops(work, chip)
     stream = layers * tokens * work.itemsize  # For each feature of an activation.
     passes = 3 if strategy.remat == "none" else 4
-    touched = passes * (12 * decoder.hidden_size + 5 * mlp_features(work, strategy)[0])
+    touched = passes * (12 * decoder.hidden_size + 5 * mlp_features(work, strategy)[0] + 5 * others)
     routed = work.expert_share * routed_rows(work, strategy) * decoder.hidden_size
     touched += passes * routed * (8 if strategy.expert > 1 else 4)
     if decoder.matmul == "fp8":
@@ -140,7 +144,8 @@ def _in_layers(work: Workload, hardware: Hardware, strategy: Strategy, tokens: f
         touched += _STACKING * bytes_per_token(work, chip.platform, strategy)[0] / work.itemsize
     sums = 2 * forwards + 2
     exposed = 2 * _gather(hardware, strategy, ("tensor",), sums * stream * decoder.hidden_size, sums * layers)
-    exposed += _gather(hardware, strategy, ("sequence",), (forwards + 1) * stream * 2 * (queries + keys), 8 * layers)
+    resharded = (forwards + 1) * stream * (2 * (queries + keys) + others)
+    exposed += _gather(hardware, strategy, ("sequence",), resharded, 8 * layers)
     exchanges = 2 * forwards + 3  # The backward pass sends the tokens out again, and their gradients both ways.
     exposed += _gather(hardware, strategy, ("expert",), exchanges * stream * routed, exchanges * layers)
     round_trips = (forwards + 3) * stream * 2 * keys * strategy.sequence

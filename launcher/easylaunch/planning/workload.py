@@ -31,6 +31,7 @@ from easylaunch.optim.optimizers import Muon
 from easylaunch.optim.updater import Updater
 from easylaunch.parallel.rules import Rule, partition
 from easylaunch.parallel.settings import AXES
+from easylaunch.planning.layer_sizes import LayerSizes, average_and_largest
 from easylaunch.reporting.log import Log
 from easylaunch.schema.config import Config
 from easylaunch.schema.training import EMA
@@ -115,14 +116,13 @@ class Workload:
         return self.decoder and ("model.embed_tokens.weight" if self.decoder.tie_word_embeddings else "lm_head.weight")
 
     @functools.cached_property
-    def keys_seen(self) -> float:
-        """The number of keys that an average token attends to, summed over the layers."""
-        spans = (min(window or self.length, self.length) for window in self.decoder.windows)
-        return sum(span - span * span / (2 * self.length) for span in spans)
+    def layer_sizes(self) -> tuple[LayerSizes, LayerSizes]:
+        """Those of the average layer, and the largest."""
+        return average_and_largest(self.decoder, self.length)
 
     @functools.cached_property
     def has_groups(self) -> bool:
-        return len(set(self.decoder.windows)) > 1
+        return len(set(self.decoder.types_by_layer)) > 1 or bool(self.decoder.nope_layers)
 
     @functools.cached_property
     def expert_share(self) -> float:
@@ -130,10 +130,17 @@ class Workload:
         return float(len(self.decoder.expert_layers) / self.decoder.num_hidden_layers)
 
     @functools.cached_property
-    def mlp_widths(self) -> list[int]:
-        """The widths of the dense MLP and of an expert, as far as the model has them."""
-        dense = [self.decoder.intermediate_size] if self.expert_share < 1 else []
-        return [*dense, self.decoder.moe_intermediate_size] if self.expert_share else dense
+    def most_tensor_devices(self) -> int:
+        """The largest tensor axis that evenly shards the heads and the MLPs."""
+        decoder = self.decoder
+        sizes = [decoder.num_attention_heads]
+        if decoder.linear_layers:
+            sizes.append(decoder.linear_num_key_heads)
+        if self.expert_share < 1:
+            sizes.append(decoder.intermediate_size)
+        if self.expert_share:
+            sizes.append(decoder.moe_intermediate_size)
+        return math.gcd(*sizes)
 
     @functools.cached_property
     def trained(self) -> int:
@@ -201,9 +208,10 @@ def trace_workload(config: Config, chip: Chip) -> Workload:
     objective = config.objective.create(context)
     context.config = config
     if isinstance(config.model, Transformer) and config.model.attention != "auto":
-        needs = needs_of(context, config.model, built.model.dtype)._replace(target=device)
-        if fault := BACKENDS[config.model.attention].objection(needs):
-            raise ConfigError(f"model.attention {config.model.attention} {fault}. Use auto for the {chip.name}.")
+        for kind in dict.fromkeys(config.model.layer_kinds):
+            needs = needs_of(context, config.model.layer_config(kind), built.model.dtype)._replace(target=device)
+            if fault := BACKENDS[config.model.attention].objection(needs):
+                raise ConfigError(f"model.attention {config.model.attention} {fault}. Use auto for the {chip.name}.")
     return workload_of(context, updater, objective, row)
 
 

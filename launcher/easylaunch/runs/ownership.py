@@ -64,6 +64,7 @@ def written_files(folder: RunFolder, record: RunRecord) -> list[str]:
         names.METRICS,
         names.LOG,
         names.BASE_VALUES,
+        names.UNTRAINED,
         f"{TENSORBOARD}/plugins/profile",
         *_matching(folder, TENSORBOARD, _EVENTS),
     ]

@@ -22,8 +22,7 @@ class Announce(transformers.TrainerCallback):
 
 case = CASES[sys.argv[1]]
 batch_size, seq_len = case.batch_size, case.seq_len
-family = {"transformer": "qwen3_moe" if case.experts else "llama"}.get(case.kind, case.kind)
-shape = transformers.AutoConfig.for_model(family, **case.shape, max_position_embeddings=seq_len, use_cache=False)
+shape = transformers.AutoConfig.for_model(case.family, **case.shape, max_position_embeddings=seq_len, use_cache=False)
 rows = [
     {"input_ids": ids, "labels": ids} for ids in torch.randint(case.shape["vocab_size"], (STEPS * batch_size, seq_len))
 ]

@@ -139,6 +139,9 @@ def _rendered(
     if sides[0].images and not encoders.image_tokens:
         fault = f"the row has an image, which the model cannot see{encoders.why_no_images}"
         findings.refuse(example.image_column, fault, "Use a vision_language model")
+    if encoders.why_no_images and any(turn.get("images") for side in sides for turn in side.messages):
+        fault = f"a message has an image, which the model cannot see{encoders.why_no_images}"
+        raise DataError(f"{where}: {fault}. Use a vision_language model, or rows of text alone.")
     answers = (turn for turn in sides[0].messages if turn["role"] == "assistant")
     if _trains_everything(settings) and any(turn.get("weight") == 0 for turn in answers):
         findings.refusals.append(

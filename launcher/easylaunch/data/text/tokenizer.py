@@ -264,12 +264,22 @@ def _from_one_process(name: str, revision: str | None, key: str) -> Tokenizer:
     return _load(str(folder), None, key)
 
 
+def _processors_template(name: str, revision: str | None) -> str | None:
+    """Some multimodal models have their chat template only in a file that their processor reads."""
+    from transformers.utils import cached_file
+
+    path = cached_file(name, "chat_template.json", revision=revision, _raise_exceptions_for_missing_entries=False)
+    return json.loads(Path(path).read_text("utf-8-sig"))["chat_template"] if path else None
+
+
 def _load(name: str, revision: str | None, key: str) -> Tokenizer:
     try:
         tokenizer = HuggingFace(_pretrained(name, revision))
         # With no vocabulary file, transformers builds a tokenizer of special tokens alone.
         if not len(tokenizer.encode(["a"])[0]):
             raise ValueError("it has no vocabulary")
+        if not tokenizer.chat_template and tokenizer.for_transformers.init_kwargs.get("processor_class"):
+            tokenizer.chat_template = _processors_template(name, revision)
     except Exception as error:
         from huggingface_hub import is_offline_mode
 
