@@ -100,7 +100,7 @@ MULTIMODAL = {
     "gemma3": (CONFIGS["gemma3_text"], _VIT | {"image_size": 8}, {"mm_tokens_per_image": 4}),
     "mistral3": (CONFIGS["ministral3"] | {"model_type": "ministral3"}, _VIT, {"tie_word_embeddings": False}),
     "qwen2_5_vl": (_MROPE, _QWEN_VIT | {"fullatt_block_indexes": [0]}, {}),
-    "qwen3_vl": (_MROPE | {"head_dim": 6}, _QWEN3_VIT | {"deepstack_visual_indexes": []}, {"tie_word_embeddings": True}),
+    "qwen3_vl": (_MROPE | {"head_dim": 6}, _QWEN3_VIT, {"tie_word_embeddings": True}),
     "qwen3_5": (_HYBRID, _QWEN3_VIT, {}),
     "qwen3_5_moe": (
         _HYBRID | {"num_hidden_layers": 3, "layer_types": [_L, _L, _F], "num_experts": 5, "num_experts_per_tok": 2}

@@ -141,7 +141,7 @@ def test_an_adapter_from_peft_loads_unless_it_has_changed_a_tower():
     adapted = peft.get_peft_model(load_model("base"), peft.LoraConfig(r=2, target_modules=["q_proj"])).eval()
     factors = {name: weight for name, weight in adapted.named_parameters() if "lora_B" in name}
     for part in ("language_model", "vision_tower"):
-        for name in filter(lambda name: part in name, factors):  # noqa: B023
+        for name in filter(lambda name: part in name, factors):
             torch.nn.init.normal_(factors[name])
         adapted.save_pretrained(part)
     assert np.abs(our_logits(model={"pretrained": "./language_model"}) - their_logits(adapted)).max() < 1e-4

@@ -59,7 +59,12 @@ def test_its_names_and_its_own_keys_and_code_come_back_in_an_export():
     base = easylaunch.export("first", "base")
     config = json.loads((base / "config.json").read_text())
     config["d_model"] = config.pop("hidden_size")
-    config |= {"model_type": "mine", "architectures": ["Mine"], "kernel": "fast", "auto_map": {"AutoModel": "mine.Mine"}}
+    config |= {
+        "model_type": "mine",
+        "architectures": ["Mine"],
+        "kernel": "fast",
+        "auto_map": {"AutoModel": "mine.Mine"},
+    }
     (base / "config.json").write_text(json.dumps(config))
     (base / "mine.py").write_text("raise SystemExit")
     weights = safetensors.numpy.load_file(base / "model.safetensors")

@@ -9,6 +9,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
+from easylaunch.errors import ConfigError
 from easylaunch.models.language import CacheSpec, LayerCache
 from easylaunch.models.layers import ModelConfig, RMSNorm, features, linear
 from easylaunch.models.recurrent import Convolution, Steps, initial_step_bias, read_slots, write_slots
@@ -38,6 +39,8 @@ class GatedDeltaNet(nnx.Module):
     }
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        if not config.linear_layers:
+            raise ConfigError("A GatedDeltaNet needs its sizes. Put linear_attention in model.layer_types.")
         hidden, heads = config.hidden_size, config.linear_num_value_heads
         keys, values = config.linear_key_size, config.linear_value_size
         self.in_proj_qkv = linear(config, rngs, hidden, 2 * keys + values)

@@ -4,6 +4,7 @@
 """
 
 from easylaunch.models.attention import attend_for
+from easylaunch.models.delta_net import GatedDeltaNet
 from easylaunch.models.experts import MixtureOfExperts
 from easylaunch.models.experts_choice import experts_kernel
 from easylaunch.models.language import CacheSpec
@@ -15,7 +16,7 @@ from easylaunch.models.rope import rotate
 from easylaunch.models.tokens import Tokens
 
 __all__ = [
-    "MLP", "Attention", "Buffer", "CacheSpec", "LatentAttention", "LayerNorm", "Linear", "MixtureOfExperts", "RMSNorm",
-    "Tokens", "add_loss", "attend_for", "dropout", "experts_kernel", "features", "fold", "linear", "norm_of", "report",
-    "rotate",
+    "MLP", "Attention", "Buffer", "CacheSpec", "GatedDeltaNet", "LatentAttention", "LayerNorm", "Linear",
+    "MixtureOfExperts", "RMSNorm", "Tokens", "add_loss", "attend_for", "dropout", "experts_kernel", "features", "fold",
+    "linear", "norm_of", "report", "rotate",
 ]  # fmt: skip
