@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from easylaunch.api.evaluation import evaluate
     from easylaunch.api.exporting import export
+    from easylaunch.api.inspection import read_metrics, read_weights
     from easylaunch.api.loading import load
     from easylaunch.api.training import Result, resume, train
     from easylaunch.build.state import State
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
     from easylaunch.models.registry import register_family
     from easylaunch.models.settings import RWKV, ImageTransformer, Lora, Mamba, RopeScaling, Transformer, VisionLanguage
     from easylaunch.objectives.settings import DPO, ORPO, Flow, NextToken
-    from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon, Optimizer
-    from easylaunch.optim.schedulers import Constant, Cosine, Linear, Scheduler, Sqrt
+    from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Group, Lion, Muon, Optimizer
+    from easylaunch.optim.schedulers import WSD, Constant, Cosine, Linear, Scheduler, Sqrt
     from easylaunch.parallel.settings import Mesh
     from easylaunch.reporting.settings import Logging, Wandb
     from easylaunch.schema.config import Config
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 _NAMES = {
     "api.evaluation": "evaluate",
     "api.exporting": "export",
+    "api.inspection": "read_metrics read_weights",
     "api.loading": "load",
     "api.training": "Result resume train",
     "build.state": "State",
@@ -54,8 +56,8 @@ _NAMES = {
     "models.registry": "register_family",
     "models.settings": "RWKV ImageTransformer Lora Mamba RopeScaling Transformer VisionLanguage",
     "objectives.settings": "DPO ORPO Flow NextToken",
-    "optim.optimizers": "SGD Adafactor AdamW Lion Muon Optimizer",
-    "optim.schedulers": "Constant Cosine Linear Scheduler Sqrt",
+    "optim.optimizers": "SGD Adafactor AdamW Group Lion Muon Optimizer",
+    "optim.schedulers": "WSD Constant Cosine Linear Scheduler Sqrt",
     "parallel.settings": "Mesh",
     "reporting.settings": "Logging Wandb",
     "schema.config": "Config",
@@ -73,6 +75,7 @@ __all__ = [
     "RWKV",
     "SGD",
     "SSH",
+    "WSD",
     "Adafactor",
     "AdamW",
     "Chat",
@@ -92,6 +95,7 @@ __all__ = [
     "Execution",
     "Fixed",
     "Flow",
+    "Group",
     "ImageModel",
     "ImagePairs",
     "ImageTransformer",
@@ -137,6 +141,8 @@ __all__ = [
     "export",
     "load",
     "load_config",
+    "read_metrics",
+    "read_weights",
     "register_family",
     "replace",
     "resume",

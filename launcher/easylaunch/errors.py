@@ -1,8 +1,9 @@
 """The errors that easylaunch raises. Each message says where, what, and what to do."""
 
+import contextlib
 import difflib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from easylaunch.credentials import redacted
 
@@ -95,3 +96,12 @@ class TrainingError(Error):
 
 class RendezvousError(_Outage, TrainingError):
     """The processes of a job could not all connect to each other."""
+
+
+@contextlib.contextmanager
+def naming(key: str) -> Iterator[None]:
+    """Prefixes the message of any `UsageError` with the config key that it concerns."""
+    try:
+        yield
+    except UsageError as error:
+        raise type(error)(f"{key}: {error}") from error.__cause__

@@ -11,6 +11,7 @@ from statistics import median
 
 from benchmarks.processes import measured
 from easylaunch import Context, load_config
+from easylaunch.data.batch_sizes import BatchSizes
 from easylaunch.data.batches import Loader
 from easylaunch.reporting.log import Log
 
@@ -28,7 +29,11 @@ def corpus(path: Path, megabytes: float) -> str:
 
 def _loader_speed(path: str, cache: Path, batch_size: int, seq_len: int) -> float:
     config = load_config(data={"path": path, "seq_len": seq_len, "cache_dir": str(cache)})
-    loader, cursor, speeds = Loader(config.data.create(Context(config, Log("none"))).train, batch_size, 0), 0, []
+    loader, cursor, speeds = (
+        Loader(config.data.create(Context(config, Log("none"))).train, BatchSizes(batch_size), 0),
+        0,
+        [],
+    )
     batches = 10_000_000 // (batch_size * seq_len)
     for _ in range(5):
         start = time.perf_counter()

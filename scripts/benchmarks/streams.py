@@ -10,6 +10,7 @@ from statistics import median
 from benchmarks.data import corpus
 from benchmarks.processes import measured
 from easylaunch import Context, load_config
+from easylaunch.data.batch_sizes import BatchSizes
 from easylaunch.data.batches import Loader
 from easylaunch.reporting.log import Log
 
@@ -18,7 +19,7 @@ _ROWS, _LENGTH = 8, 2048
 
 def _loader(path: str) -> Loader:
     config = load_config(data={"path": path, "seq_len": _LENGTH, "streaming": True, "shuffle_buffer": 10_000})
-    return Loader(config.data.create(Context(config, Log("none"))).train, _ROWS, 0)
+    return Loader(config.data.create(Context(config, Log("none"))).train, BatchSizes(_ROWS), 0)
 
 
 def _read(path: str, steps: int) -> None:

@@ -11,6 +11,7 @@ import tiny
 from easylaunch import ConfigError, Context, DataError, load_config
 from easylaunch.build.planned_length import with_planned_length
 from easylaunch.context import Inherited
+from easylaunch.data.batch_sizes import BatchSizes
 from easylaunch.data.batches import Loader, repeat_warnings
 from easylaunch.data.iterable import blank
 from easylaunch.data.rows import as_data
@@ -174,10 +175,10 @@ def test_token_ids_need_no_tokenizer_in_a_split_of_another_name():
 
 def test_hundreds_of_epochs_get_a_warning(capsys):
     rows = created(path=chats(10, 10), packing=False)[0].train
-    assert list(repeat_warnings(Loader(rows, 2, 0), 99)) == []
-    assert "300 epochs over its data" in next(repeat_warnings(Loader(rows, 2, 0), 300))
+    assert list(repeat_warnings(Loader(rows, BatchSizes(2), 0), 99)) == []
+    assert "300 epochs over its data" in next(repeat_warnings(Loader(rows, BatchSizes(2), 0), 300))
     sources = {"few": {"path": chats(10)}, "many": {"path": "text.txt"}}
-    [warning] = repeat_warnings(Loader(created(sources=sources, seq_len=16)[0].train, 2, 0), 200)
+    [warning] = repeat_warnings(Loader(created(sources=sources, seq_len=16)[0].train, BatchSizes(2), 0), 200)
     assert "200 epochs over data.sources.few" in warning
     stream = created(path=chats(10), streaming=True)[0].train
     stream.take(np.arange(120))

@@ -12,6 +12,7 @@ from PIL import Image
 import easylaunch
 import tiny
 from easylaunch.context import Context
+from easylaunch.data.batch_sizes import BatchSizes
 from easylaunch.data.batches import Loader
 from easylaunch.data.images.pictures import Picture, picture
 from easylaunch.data.rows import as_data
@@ -196,7 +197,7 @@ def test_the_next_batch_is_decoded_in_the_background_and_only_once(monkeypatch):
         return decode(self)
 
     monkeypatch.setattr(Picture, "decoded", noting)
-    loader = Loader(rows, 2, 0, epochs=1)
+    loader = Loader(rows, BatchSizes(2), 0, epochs=1)
     loader.batch(0)
     assert all(done.acquire(timeout=60) for _ in range(4))
     assert not loader.batch(2)[0]["has_source"].any()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import easylaunch
 import tiny
 from easylaunch import Context, Mix, TextSource
+from easylaunch.data.batch_sizes import BatchSizes
 from easylaunch.data.batches import Loader
 from easylaunch.data.mixture.rows import Mixture
 from easylaunch.data.rows import SequenceRows
@@ -36,7 +37,7 @@ def test_streams_and_cached_sources_each_go_through_their_rows_and_resume():
     sources = {"a": numbered("a", 96, 16) | {"streaming": True, "shuffle_buffer": 16, "weight": 2}}
     sources |= {"b": numbered("b", 24) | {"streaming": True, "shuffle_buffer": 5}, "c": numbered("c", 12)}
     config = tiny.config(data={"type": "mix", "sources": sources}, train={"batch_size": 8})
-    first, second = (Loader(config.data.create(Context(config, tiny.QUIET)).train, 8, 0) for _ in range(2))
+    first, second = (Loader(config.data.create(Context(config, tiny.QUIET)).train, BatchSizes(8), 0) for _ in range(2))
     batches = [first.batch(8 * step)[0] for step in range(24)]
     rows = [bytes(ids[ids < 256].tolist()).rstrip(b"\0").decode() for batch in batches for ids in batch["targets"]]
     expected = {
@@ -109,7 +110,7 @@ def test_mistakes_show_in_the_config(sources, message):
 def test_a_host_reads_one_cursor_of_a_stream_that_has_few():
     sources = {"a": numbered("a", 64, 16) | {"cursors": 4}, "b": numbered("b", 64, 8) | {"cursors": 2}}
     config = tiny.config(data={"type": "mix", "sources": sources, "streaming": True})
-    loader = Loader(config.data.create(Context(config, tiny.QUIET)).train, 4, 0)
+    loader = Loader(config.data.create(Context(config, tiny.QUIET)).train, BatchSizes(4), 0)
     for step in range(80):
         loader.batch(4 * step, np.array([2, 3]))
     assert [key for key, at in loader.iterator_state().items() if at[0]] == ["a/2", "a/3", "b/1"]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import tiny
 from easylaunch import Context, DataError, load_config
+from easylaunch.data.batch_sizes import BatchSizes
 from easylaunch.data.batches import Loader
 from easylaunch.data.order import rows_at
 from easylaunch.reporting.log import Log
@@ -102,8 +103,8 @@ def test_the_order_is_fixed_for_good():
 
 def test_batches_are_slices_of_one_order():
     rows = data_of(path="text.txt", seq_len=16).train
-    halves = [Loader(rows, 4, 3).batch(cursor)[0]["inputs"] for cursor in (200, 204)]
-    assert np.array_equal(Loader(rows, 8, 3).batch(200)[0]["inputs"], np.concatenate(halves))
+    halves = [Loader(rows, BatchSizes(4), 3).batch(cursor)[0]["inputs"] for cursor in (200, 204)]
+    assert np.array_equal(Loader(rows, BatchSizes(8), 3).batch(200)[0]["inputs"], np.concatenate(halves))
 
 
 def test_the_cache_follows_the_content_and_the_tokenizer(cli):

@@ -16,6 +16,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 import easylaunch
 import tiny
 from easylaunch import Context
+from easylaunch.data.batch_sizes import BatchSizes
 from easylaunch.data.batches import Loader
 from easylaunch.data.files import readers
 from easylaunch.data.iterable import merged
@@ -25,7 +26,7 @@ from easylaunch.io import storage
 
 def loader(batch_size=4, **data):
     config = tiny.config(data={"streaming": True, "packing": False, **data}, train={"batch_size": batch_size})
-    return Loader(config.data.create(Context(config, tiny.QUIET)).train, batch_size, 0)
+    return Loader(config.data.create(Context(config, tiny.QUIET)).train, BatchSizes(batch_size), 0)
 
 
 def texts(rows, start, steps, own=None):
@@ -187,7 +188,10 @@ def test_rows_that_are_held_out_are_never_trained(kind):
     data = {**source, "streaming": True} if kind == "stream" else {"type": "mix", "sources": {"only": source}}
     config = tiny.config(data=data | {"eval_fraction": 0.2})
     made = config.data.create(Context(config, tiny.QUIET))
-    held, trained = texts(Loader(*made.eval_sources.values(), 4, 0), 0, 1), texts(Loader(made.train, 4, 0), 0, 12)
+    held, trained = (
+        texts(Loader(*made.eval_sources.values(), BatchSizes(4), 0), 0, 1),
+        texts(Loader(made.train, BatchSizes(4), 0), 0, 12),
+    )
     assert len(set(held)) == 4 and collections.Counter(trained) == {str(n): 3 for n in range(20) if str(n) not in held}
 
 

@@ -64,10 +64,9 @@ def score(
             advice = f"For the trained ones, name the run: {shlex.quote(str(folder))}"
             resolved.notices.append(f"This evaluates the starting weights. {advice}")
     config = resolved.config
-    if hasattr(config.data, "check"):
-        config.data.check(training=False)
-    if not checkpoint and config.train.fork_from:
-        return _score(resolved, find_checkpoint(config.train.fork_from), is_own=False)
+    config.check_data(training=False)
+    if not checkpoint and (start := config.train.branch_from or config.train.fork_from):
+        return _score(resolved, find_checkpoint(start), is_own=bool(config.train.branch_from))
     return _score(resolved, checkpoint, is_own=checkpoint is not None)
 
 
@@ -107,8 +106,7 @@ def _score(resolved: Resolved[Config], checkpoint: CheckpointRef | None, is_own:
             _warn_of_differences(checkpoint, context, is_own)
         check_batch_size(context)
         data = build_data(context)
-        sources = data.eval_sources
-        if not sources:
+        if not data.eval_sources:
             raise ConfigError("There is nothing to evaluate. Set data.eval_path or data.eval_fraction.")
         layout = context.layout = build_model(context)
         compiler = build_compiler(context, clock)
@@ -125,14 +123,14 @@ def _score(resolved: Resolved[Config], checkpoint: CheckpointRef | None, is_own:
             return weights | load_weights(context, fork, weights.keys() - base_only_weights(context, checkpoint))
 
         stack.enter_context(job.watching(lambda: (clock.switches, log.advances)))
+        evaluator = build_evaluator(context, compiler, objective, data)
+        assert evaluator is not None
         if prepare := build_preparation(context, compiler, objective):
             # The run's cached `prepare` results are valid only for the same model: not a quantized one, say.
             folder = checkpoint.folder if checkpoint and is_own and not _model_changes(checkpoint, config) else None
             load_once = functools.cache(starting_weights)
-            sources = {name: prepare(rows, load_once, folder) for name, rows in sources.items()}
+            evaluator.sources = {name: prepare(rows, load_once, folder) for name, rows in evaluator.sources.items()}
         hooks = restore_hooks(checkpoint, layout, config.hooks) if checkpoint and is_own else {}
-        evaluator = build_evaluator(context, compiler, objective, sources)
-        assert evaluator is not None
         return evaluator(State(weights, {}, None, hooks=hooks).eval_weights, log) or {}
 
 

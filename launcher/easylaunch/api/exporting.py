@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from easylaunch.data.text.tokenizer import Tokenizer, load_tokenizer
 from easylaunch.distributed.joining import is_first_process
 from easylaunch.distributed.membership import is_first_launched
 from easylaunch.errors import UsageError
+from easylaunch.hub.averaging import AveragedRun
 from easylaunch.hub.card import is_our_card, model_card
 from easylaunch.hub.configs import weights_family, write_config
 from easylaunch.hub.parts import NOTE, write_parts
@@ -36,6 +38,7 @@ def export(
     *,
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     adapter: bool = False,
+    average: Sequence[int | str | os.PathLike[str]] = (),
     max_shard_size: str | int = "2GB",
     base: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -54,7 +57,12 @@ def export(
         Log().info("Process 0 of this job writes the export.")
         return target
     base = model_name(os.fspath(base)) if base else None
-    trained = PretrainedRun(checkpoint, os.fspath(run), base)
+    if average and adapter:
+        raise UsageError("The mean of several adapters is no adapter of their rank. Leave out --adapter or --average.")
+    if average:
+        trained: PretrainedRun = AveragedRun(checkpoint, os.fspath(run), base, list(map(str, average)))
+    else:
+        trained = PretrainedRun(checkpoint, os.fspath(run), base)
     shard_bytes = _bytes(max_shard_size)
     _check(trained, target, dtype, adapter, base)
     check_target(target, overwrite)
@@ -81,7 +89,8 @@ def export(
             else:
                 log.info(f"{shown_path(str(target / README))} is not a card of ours as we wrote it, so it stays.")
             files = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
-        log.info(f"Exported step {checkpoint.step} of {checkpoint.folder}, in {dtype}.")
+        exported = f"the mean of {len(average)} checkpoints" if average else f"step {checkpoint.step}"
+        log.info(f"Exported {exported} of {checkpoint.folder}, in {dtype}.")
         if push:
             uploading.push(target, files, push, public)
             log.info(f"Uploaded to {push}.")

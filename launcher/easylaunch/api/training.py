@@ -113,8 +113,8 @@ def launch(
                 with signals.raising():
                     attempt = _open(folder, resolved, job, overwrite, resuming, rewind_to)
                 stack.enter_context(folder.uploading(log.warning))
-                if not attempt.is_finished and hasattr(config.data, "check"):
-                    config.data.check(training=True)
+                if not attempt.is_finished:
+                    config.check_data(training=True)
                 stack.enter_context(_recording_failure(attempt, job))
                 context = _context_for(attempt, job, signals, resuming)
                 if attempt.is_finished:
@@ -155,9 +155,7 @@ def _open(
 ) -> RunAttempt:
     check_config(job.hosts, resolved.config, overwrite=overwrite, resuming=resuming)
     check_storage(job.hosts, folder)
-    attempt = RunAttempt.open(folder, resolved, overwrite=overwrite, resuming=resuming)
-    if rewind_to is not None:
-        attempt.rewind(rewind_to)
+    attempt = RunAttempt.open(folder, resolved, overwrite=overwrite, resuming=resuming, rewind_to=rewind_to)
     code = {name: hashlib.sha256(content).hexdigest()[:16] for name, content in attempt.sources.contents.items()}
     metadata = {**code, "checkpoints": attempt.steps, "is finished": attempt.is_finished}
     check_same(job.hosts, metadata, "Give every process the same code, and the same view of the run folder.")
@@ -209,6 +207,12 @@ def _context_for(attempt: RunAttempt, job: Job, signals: Signals, resuming: bool
     else:
         for warning in unused_keys(attempt.resolved):
             log.warning(warning)
+        if trunk := attempt.trunk:
+            record = trunk.folder.record()
+            tokenizer = trunk.folder.tokenizer_for(config.data, always=True)
+            context.inherited = Inherited(record, trunk.folder.base_model_ref(), tokenizer)
+            if not any(change.key.endswith(".revision") for change in attempt.changes_from_trunk):
+                context.record.revisions = dict(record.revisions)
     return context
 
 
@@ -246,10 +250,10 @@ def _result_of_finished_run(attempt: RunAttempt, context: Context) -> Result:
 def _check_start(attempt: RunAttempt, context: Context, signals: Signals) -> None:
     """Checks that any allocated accelerator works, that the starting weights exist, and that the data is unchanged."""
     require_accelerator()
-    if not attempt.checkpoint():
-        if attempt.previous and (step := attempt.previous.step):
-            advice = "Restore them, or start again with `train --overwrite`."
-            raise RunError(f"{attempt.folder} had reached step {step}, but its checkpoints are gone. {advice}")
+    if (previous := attempt.previous) and previous.step > previous.first_step and not attempt.checkpoint():
+        advice = "Restore them, or start again with `train --overwrite`."
+        raise RunError(f"{attempt.folder} had reached step {previous.step}, but its checkpoints are gone. {advice}")
+    if not attempt.resumed_from():
         if fork := attempt.fork:
             inherited = context.inherited
             inherited.base_ref = inherited.base_ref or fork.base_model_ref_for(context.config.model)
@@ -287,5 +291,6 @@ def _jump_warning(folder: RunFolder, monitor: LossMonitor) -> str:
     fault = f"The loss jumped from about {monitor.level:.4g} at step {monitor.jump_step}, and has not come back."
     if earlier := [step for step in saved_steps(folder) if step < monitor.last_normal_step]:
         command = f"easylaunch resume {shlex.quote(f'{folder}@{earlier[-1]}')} --optimizer.lr LOWER"
-        return f"{fault} Step {earlier[-1]} is from before that. To go back to it: {command}"
+        advice = f"To go back to it: {command}, or pass over the batches with --train.skip_batches N."
+        return f"{fault} Step {earlier[-1]} is from before that. {advice}"
     return f"{fault} No checkpoint is from before that. Start again with a lower optimizer.lr."

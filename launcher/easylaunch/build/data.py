@@ -1,5 +1,6 @@
 """Builds a run's data, and checks it against the mesh and the other processes."""
 
+from functools import partial
 from typing import Any
 
 from easylaunch.config.tree import with_value
@@ -7,7 +8,7 @@ from easylaunch.context import Context
 from easylaunch.data.iterable import IterableRows, blank
 from easylaunch.data.rows import Data, as_data, sampled_digest
 from easylaunch.distributed.agreement import check_same
-from easylaunch.errors import ConfigError
+from easylaunch.errors import ConfigError, naming
 from easylaunch.models.settings import VisionLanguage
 from easylaunch.parallel.microbatches import batch_devices
 
@@ -19,8 +20,15 @@ def check_batch_size(context: Context) -> None:
 
 def build_data(context: Context) -> Data:
     has_vocabulary = hasattr(context.config.model, "vocab_size")
-    created = context.local_main_first(lambda: context.config.data.create(context))
-    data = context.data = as_data(created, context.vocab_size if has_vocabulary else None)
+    config = context.config
+    data = Data(None)
+    if context.training or not config.eval.sets or config.data.evaluates:
+        created = context.local_main_first(lambda: config.data.create(context))
+        data = as_data(created, context.vocab_size if has_vocabulary else None)
+    for name, settings in config.evaluation_sets().items():
+        with naming(f"eval.sets.{name}"):
+            data.eval_sets[name] = context.local_main_first(partial(settings.create, context.for_evaluation())).eval
+    context.data = data
     if getattr(context.config.data, "seq_len", None) == "auto" and "seq_len" in context.record.choices:
         context.config = with_value(context.config, ("data", "seq_len"), context.record.choices["seq_len"])
     datasets = list(data.eval_sources.values()) if data.train is None else [data.train]

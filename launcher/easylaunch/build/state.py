@@ -31,7 +31,7 @@ class State:
     step: int = 0
     """Batches consumed, including those whose update was skipped."""
     cursor: int = 0
-    """Rows consumed."""
+    """Rows consumed, over all hosts, including those that train.skip_batches passed over."""
     hooks: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each hook's own state, by the hook's name."""
     tally: Tally = field(default_factory=Tally)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.sharding import Mesh
 
 from easylaunch.build.compiling import Compiler, Program
 from easylaunch.context import Context
@@ -76,7 +77,7 @@ def _layer_norms(gradients: Weights, layout: Layout) -> Weights:
 
 
 def _jit_train_step(
-    compiler: Compiler, objective: Objective, updater: Updater, micro_batches: int, layer_norms: bool
+    compiler: Compiler, objective: Objective, updater: Updater, micro_batch_size: int, layer_norms: bool
 ) -> Program:
     layout, replicated = updater.layout, updater.layout.replicated
 
@@ -84,7 +85,8 @@ def _jit_train_step(
         batch: Batch, weights: Weights, opt_state: Any, frozen: Weights, seed: Array, step: Array, lr: Array
     ) -> tuple[Weights, Any, Weights, Outcome]:
         batch = batch | {"rng": row_keys(seed, step, len(batch["valid"]))}
-        gradients, batch_terms = _gradient(objective, updater, micro_batches, weights, frozen, batch)
+        count = micro_batch_count(batch, layout.mesh, micro_batch_size)
+        gradients, batch_terms = _gradient(objective, updater, count, weights, frozen, batch)
         finite = jnp.isfinite(training_loss(minimized(batch_terms)))
         weights, opt_state, grad_norm, applied = updater(weights, opt_state, gradients, lr, finite)
         norms = {"grad_norm": grad_norm, "weight_norm": optax.tree.norm(optax.tree.cast(weights, jnp.float32))}
@@ -104,17 +106,22 @@ def _jit_train_step(
     )
 
 
-def micro_batches(context: Context) -> int:
-    """The number of micro-batches per step, from the recorded micro_batch_size if there is one, or else the config."""
+def micro_batch_size(context: Context) -> int:
+    """The most rows that a device computes at once: as recorded, or else as the config says."""
     train, devices = context.config.train, batch_devices(context.mesh)
-    rows = context.record.choices.get("micro_batch_size")
-    return train.batch_size // devices // rows if rows else train.micro_batches(devices)
+    recorded = context.record.choices.get("micro_batch_size")
+    return int(recorded or train.batch_size // devices // train.micro_batches(devices))
+
+
+def micro_batch_count(batch: Batch, mesh: Mesh, most_rows: int) -> int:
+    """The fewest equal micro-batches for this batch, which in a ramp is smaller than train.batch_size."""
+    rows = len(batch["valid"]) // batch_devices(mesh)
+    return next(count for count in range(1, rows + 1) if rows % count == 0 and rows // count <= most_rows)
 
 
 def build_step(context: Context, compiler: Compiler, objective: Any, updater: Updater) -> Program:
-    count = micro_batches(context)
-    context.record.choices["micro_batch_size"] = context.config.train.batch_size // batch_devices(context.mesh) // count
-    return _jit_train_step(compiler, objective, updater, count, context.config.log.grad_norms)
+    rows = context.record.choices["micro_batch_size"] = micro_batch_size(context)
+    return _jit_train_step(compiler, objective, updater, rows, context.config.log.grad_norms)
 
 
 def abstract_batch(objective: Any, layout: Layout, row: dict[str, Any], size: int) -> dict[str, Any]:

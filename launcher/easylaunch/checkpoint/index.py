@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from easylaunch.runs.metrics import read_metrics
 from easylaunch.runs.ranking import Ranking
 
 _UNFINISHED = ".orbax-checkpoint-tmp"
+_BY_METRIC = re.compile(r"(min|max):(.+)")
 
 
 class Damaged(RunError):
@@ -43,6 +45,10 @@ class CheckpointRef:
     @property
     def name(self) -> str:
         return f"{CHECKPOINTS}/{self.step}"
+
+    @property
+    def reference(self) -> str:
+        return f"{self.folder.location}@{self.step}"
 
     @property
     def unfinished_name(self) -> str:
@@ -131,33 +137,41 @@ def run_folder_of(reference: str) -> RunFolder | None:
 
 def split_reference(reference: str) -> tuple[str, str | None]:
     """Splits RUN@WHICH into the run and the suffix. A run folder whose own name contains @ is not split."""
-    if "@" not in os.path.basename(reference) or RunFolder(reference).has(RECORD):
+    has_suffix = "@" in os.path.basename(reference) or _BY_METRIC.fullmatch(reference.rpartition("@")[2])
+    if "@" not in reference or not has_suffix or RunFolder(reference).has(RECORD):
         return reference, None
     location, which = reference.rsplit("@", 1)
     return location, which
 
 
 def find_checkpoint(reference: str) -> CheckpointRef:
-    """Resolves RUN (its newest checkpoint), RUN@STEP or RUN@best to a checkpoint."""
+    """Resolves RUN (its newest checkpoint), RUN@STEP, RUN@best, RUN@min:METRIC or RUN@max:METRIC."""
     location, which = split_reference(reference)
     folder = RunFolder.of_run(location)
     if not (steps := saved_steps(folder)):
         raise RunError(f"{folder} has no checkpoint yet. Train it further.")
     if which == "best":
-        return _best(folder, steps)
+        return _best(folder, steps, folder.saved_config().get("checkpoint", {}))
+    if by_metric := _BY_METRIC.fullmatch(which or ""):
+        return _best(folder, steps, {"best_mode": by_metric[1], "best_metric": by_metric[2]})
     if which is not None and which not in map(str, steps):
         raise RunError(f"{folder} has no checkpoint {which!r}. Use best, or one of {', '.join(map(str, steps))}.")
     return CheckpointRef(folder, steps[-1] if which is None else int(which))
 
 
-def _best(folder: RunFolder, steps: list[int]) -> CheckpointRef:
-    ranking = Ranking.of(folder.record(), read_metrics(folder), steps)
+def _best(folder: RunFolder, steps: list[int], settings: dict[str, Any]) -> CheckpointRef:
+    ranking = Ranking.by_settings(folder.record(), settings)
+    saved = set(steps)
+    for line in read_metrics(folder):
+        ranking.add(line, line["step"] in saved)
     if not (found := ranking.best(steps, 1)):
-        raise RunError(f"No checkpoint of {folder} has an eval/loss. Name a step: {', '.join(map(str, steps))}.")
+        fault = f"No checkpoint of {folder} has a value of {ranking.metric}"
+        raise RunError(f"{fault}. Name a step: {', '.join(map(str, steps))}.")
     step = found[0]
     lowest = ranking.lowest[1]
     if lowest and lowest != step:
-        caveat = f"Step {lowest} had the lowest eval/loss, but was not kept; checkpoint.keep_best would have."
+        extreme = "lowest" if ranking.mode == "min" else "highest"
+        caveat = f"Step {lowest} had the {extreme} {ranking.metric}, but was not kept; checkpoint.keep_best would have."
         return CheckpointRef(folder, step, f"{caveat} Step {step} is the best of those that are left.")
     return CheckpointRef(folder, step)
 

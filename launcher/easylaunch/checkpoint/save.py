@@ -13,7 +13,8 @@ from typing import Any
 import jax
 
 from easylaunch.checkpoint.index import CheckpointRef
-from easylaunch.data.iterable import IteratorState, merged
+from easylaunch.data.iterable import merged
+from easylaunch.data.position import IteratorState
 from easylaunch.distributed.hosts import Hosts
 from easylaunch.errors import Error, RunError, TrainingError
 from easylaunch.reporting.log import Log

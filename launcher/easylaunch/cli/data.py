@@ -15,7 +15,7 @@ from easylaunch.config.units import Count
 from easylaunch.context import Context
 from easylaunch.data.mixture.settings import Mix
 from easylaunch.data.settings import Examples, Files, ImagePairs, Text
-from easylaunch.errors import ConfigError
+from easylaunch.errors import ConfigError, naming
 from easylaunch.reporting.log import Log
 
 
@@ -46,12 +46,12 @@ class Prepare:
 
     def __call__(self) -> None:
         with _context(self.layers, self.trust_code) as context:
-            from easylaunch.data.mixture.dataset import naming, sized
+            from easylaunch.data.mixture.dataset import sized
 
             data = context.config.data
             sources = sized(data, data.members(), context) if isinstance(data, Mix) else {"": data}
             for source, settings in sources.items():
-                with naming(source) if source else contextlib.nullcontext():
+                with naming(f"data.sources.{source}") if source else contextlib.nullcontext():
                     tables = _described(settings, context)
                 for name, table in tables.items():
                     print(f"{source} {name}".strip())

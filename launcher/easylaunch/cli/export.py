@@ -19,6 +19,8 @@ class Export:
     """The dtype of the exported weights. auto: the one that they were trained in, or float32 for a mix of several."""
     adapter: bool = False
     """Write the LoRA adapter alone, in PEFT's format."""
+    average: tuple[str, ...] = ()
+    """Export the mean of exactly these checkpoints: steps of the run, or other runs as RUN or RUN@STEP."""
     max_shard_size: str = "2GB"
     """The maximum size of a shard file, unless a single weight is larger."""
     base: str | None = None

@@ -14,7 +14,7 @@ from easylaunch.runs.folder import RunFolder
 
 @dataclass
 class Status:
-    """List runs with their state, step, loss, speed and time left. A job's state comes from its scheduler."""
+    """List runs with their state, step, loss, speed and time left. For a single run, also its checkpoints."""
 
     runs: Positional[tuple[str, ...]] = ()
     """Runs, or folders of runs. By default those in ./runs, and those submitted from this machine."""
@@ -23,14 +23,17 @@ class Status:
 
     def __call__(self) -> None:
         from easylaunch.io.storage import each
+        from easylaunch.jobs.status import checkpoints_of
         from easylaunch.jobs.submission import Submission, runs_at
         from easylaunch.reporting.comparison import table_text
 
         named = [run for location in self.runs for run in runs_at(location)]
         folders = named or [*RunFolder("runs").runs_inside(), *Submission.submitted_here()]
         found = list(filter(None, each(self._summary, {run.real_location: run for run in folders}.values())))
+        is_one = len(named) == 1 and named[0].location == RunFolder(self.runs[0]).location
+        if is_one:
+            found[0]["checkpoints"] = checkpoints_of(named[0])
         if self.json:
-            is_one = len(named) == 1 and named[0].location == RunFolder(self.runs[0]).location
             print(json.dumps(found[0] if is_one else found, indent=2))
             return
         if not found:
@@ -40,6 +43,11 @@ class Status:
         for one in found:
             if one["note"]:
                 print(f"{shown_path(one['run_dir'])}: {one['note']}")
+        if is_one and (checkpoints := found[0]["checkpoints"]):
+            print()
+            print(
+                table_text([["checkpoint", "tokens", "lr", "eval/loss", "holds"], *map(_checkpoint_row, checkpoints)])
+            )
 
     def _summary(self, run: RunFolder) -> dict[str, Any] | None:
         from easylaunch.jobs.status import summary
@@ -67,3 +75,11 @@ def _row(run: dict[str, Any]) -> list[str]:
         *("-" if run[key] is None else show(run[key]) for key, show in shown.items()),
         f"{run['target']} {run['job']}" if run["target"] else "-",
     ]
+
+
+def _checkpoint_row(checkpoint: dict[str, Any]) -> list[str]:
+    from easylaunch.reporting import figures
+
+    shown = {"tokens": figures.count, "lr": figures.learning_rate, "eval_loss": "{:.4f}".format}
+    cells = ["-" if checkpoint[key] is None else show(checkpoint[key]) for key, show in shown.items()]
+    return [str(checkpoint["step"]), *cells, ", ".join(checkpoint["holds"]) or "nothing that can be read"]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from easylaunch.config import imports, modules
+from easylaunch.config.functions import NamedFunction
 from easylaunch.config.imports import UserFile
 from easylaunch.config.merge import Resolved
 from easylaunch.config.stand_ins import StandIn
@@ -33,14 +34,18 @@ def recipes_of(resolved: Resolved[Any]) -> list[str]:
     return list(dict.fromkeys([*resolved.recipes, *([file] if file else [])]))
 
 
+def _functions(resolved: Resolved[Any]) -> list[NamedFunction]:
+    return [function for one in settings(resolved.config) for function in one.functions]
+
+
 def installed_classes(resolved: Resolved[Any]) -> list[str]:
-    """The user's classes that are imported by name, as MODULE:CLASS."""
-    names = (one.value for one in settings(resolved.config) if one.picks_class)
+    """The user's classes and functions that are imported by name, as MODULE:NAME."""
+    names = [one.value for one in settings(resolved.config) if one.picks_class] + _functions(resolved)
     return [name for name in names if ":" in name and ".py:" not in name]
 
 
 def users_files(resolved: Resolved[Any]) -> list[UserFile]:
-    """The recipes, and the files of the user's classes."""
+    """The recipes, and the files of the user's classes and functions."""
     files = [*recipes_of(resolved), *(history[-1].source.file for history in resolved.history.values())]
     in_packages = []
     for cls in (one.owner for one in settings(resolved.config) if one.picks_class and ":" in one.value):
@@ -49,6 +54,11 @@ def users_files(resolved: Resolved[Any]) -> list[UserFile]:
         files.append(modules.file_of(cls))
         if not files[-1]:
             in_packages.append(imports.user_file_of(cls))
+    for function in _functions(resolved):
+        if function.place.endswith(".py"):
+            files.append(function.place)
+        elif function.function.__module__ == function.place:
+            in_packages.append(imports.user_file_of(function.function))
     standalone = [UserFile(file, os.path.dirname(file)) for file in files if file and file.lower().endswith(".py")]
     return [
         user_file

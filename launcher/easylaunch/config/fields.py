@@ -169,8 +169,11 @@ def named_sections(hint: Any) -> Any | None:
     """If `hint` is a table of named sections, such as the hooks, the hint of its members. Otherwise None."""
     base = unwrap(hint)[0]
     arguments = typing.get_args(base)
-    is_named = typing.get_origin(base) is dict and marker(arguments[1], Kinds) is not None
-    return arguments[1] if is_named else None
+    if typing.get_origin(base) is not dict:
+        return None
+    member = arguments[1]
+    has_kinds = marker(member, Kinds) is not None
+    return member if has_kinds or (isinstance(member, type) and issubclass(member, Settings)) else None
 
 
 def is_component(value: Any) -> bool:

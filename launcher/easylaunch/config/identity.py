@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from easylaunch.config.fields import Role
+from easylaunch.config.fields import Role, fields_of, is_component, marker, named_sections
 from easylaunch.config.layers import Key
 from easylaunch.config.render import toml_value
 from easylaunch.config.tree import Setting, dotted, settings
@@ -23,13 +23,15 @@ class Change(NamedTuple):
         return f"{self.key}: {toml_value(self.old)} → {toml_value(self.new)}"
 
 
-def comparable(value: Any, picks_class: bool) -> Any:
+def comparable(value: Any, names_code: bool) -> Any:
     """Strips `value` of what may change within a run: the file that a class or object is from, and a URL's password."""
-    return without_secrets(_without_place(value, picks_class))
+    return without_secrets(_without_place(value, names_code))
 
 
-def _without_place(value: Any, picks_class: bool) -> Any:
-    if picks_class and isinstance(value, str):
+def _without_place(value: Any, names_code: bool) -> Any:
+    if names_code and isinstance(value, list):
+        return [_without_place(item, names_code) for item in value]
+    if names_code and isinstance(value, str):
         return value.rsplit(":", 1)[-1]
     return {OBJECT: value[OBJECT]} if isinstance(value, dict) and OBJECT in value else value
 
@@ -42,7 +44,7 @@ def digest(config: Any, also: Collection[Key] = (), with_secrets: bool = False) 
     """
     normalized = _without_place if with_secrets else comparable
     defining = {
-        dotted(setting.key): normalized(setting.plain, setting.picks_class)
+        dotted(setting.key): normalized(setting.plain, setting.names_code)
         for setting in settings(config)
         if setting.role is not Role.EXECUTION and (not setting.at_default or setting.key in also)
     }
@@ -56,12 +58,27 @@ def changes(saved: dict[str, Any], config: Any) -> list[Change]:
     for setting in settings(config):
         if any(setting.key[: len(section)] == section for section in retyped):
             continue
-        old, new = (comparable(value, setting.picks_class) for value in (_saved(saved, setting), setting.plain))
+        old, new = (comparable(value, setting.names_code) for value in (_saved(saved, setting), setting.plain))
         if old != new:
             found.append(Change(dotted(setting.key), old, new, setting.role))
             if setting.picks_class:
                 retyped.append(setting.key[:-1])
-    return found
+    return found + list(_removed_members(saved, config))
+
+
+def _removed_members(saved: Any, section: Any, key: Key = (), role: Role = Role.FIXED) -> Iterator[Change]:
+    """Yields a change for each named section that only the saved config has, such as a hook or a source."""
+    for name, field in fields_of(type(section)).items():
+        value, stored = getattr(section, name), saved.get(name)
+        own_role = marker(field.hint, Role) or role
+        if not isinstance(stored, dict):
+            continue
+        if named_sections(field.hint):
+            for member in [member for member in stored if member not in value]:
+                first_key, old = next(iter(stored[member].items()))
+                yield Change(dotted((*key, name, member, first_key)), old, "none", own_role)
+        elif is_component(value):
+            yield from _removed_members(stored, value, (*key, name), own_role)
 
 
 def _saved(saved: Any, setting: Setting) -> Any:

@@ -9,7 +9,7 @@ import types
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 EXPORTED_CODE = "easylaunch-parts"
 """The folder of an export that has the code of the model's own parts."""
@@ -101,7 +101,7 @@ def importing_from(roots: Sequence[str], first: bool = True) -> Iterator[None]:
                 _class_files.update({cls: user_file for cls in classes if cls.__module__ == name})
 
 
-def user_file_of(cls: type) -> UserFile | None:
+def user_file_of(cls: Any) -> UserFile | None:
     """Where `cls` is from, if its module is next to a recipe or the running script, or in the working directory."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     roots = [os.getcwd(), *([os.path.dirname(os.path.abspath(script))] if script else [])]

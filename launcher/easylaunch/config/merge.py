@@ -19,6 +19,7 @@ from easylaunch.config.fields import (
     rivals,
     section_class,
 )
+from easylaunch.config.functions import find_functions, takes_functions
 from easylaunch.config.kinds import find_kind, folders_for, kind_name
 from easylaunch.config.layers import Blank, Entry, Key, Origin, from_object
 from easylaunch.config.spelling import Hints
@@ -139,6 +140,8 @@ class _Merger:
                     if entry is entries[-1]:
                         entry = _recover(entry, key)
                     value = entry.bare()
+                elif takes_functions(hint):
+                    value = find_functions(entry.bare(), hint, entry.source)
                 else:
                     value = coerce(entry.bare(), hint)
                 self.history.setdefault(key, []).append(Given(value, entry.source))
@@ -235,8 +238,10 @@ class _Merger:
                     if rival in set_in_layer:
                         reason = f"cannot be set together with {dotted((*key, rival))}. Keep one"
                         self.fault((*key, name), entry, reason)
-                    elif rival in found:
+                    elif rival in found and declared[rival].default is None:
                         found[rival].append(Entry(None, entry.source))
+                    else:
+                        found.pop(rival, None)
                 set_in_layer.add(name)
             found.setdefault(name, []).append(entry)
 

@@ -74,8 +74,8 @@ def run_file(file: str, *, again: bool = False) -> types.ModuleType:
     return module
 
 
-def file_of(cls: type) -> str | None:
-    """The file of a class that may not be importable by name, as in a recipe, a script or a module next to one."""
+def file_of(cls: Any) -> str | None:
+    """The file of a class or function that may not be importable by name: a recipe, a script or a module beside one."""
     user_file = imports.user_file_of(cls)
     file = user_file.file if user_file else getattr(sys.modules.get(cls.__module__), "__file__", None)
     if file is None or not os.path.isfile(file):

@@ -89,7 +89,12 @@ def flags_of(config: Any) -> Iterator[tuple[str, str, list[Flag]]]:
     """Yields each section's key, description and flags, for the types that `config` has chosen."""
     for section, group in itertools.groupby(settings(config), lambda setting: setting.key[:-1]):
         members = list(group)
-        yield dotted(section), class_doc(members[0].owner), [flag for one in members for flag in _flags(one)]
+        owner = members[0].owner
+        flags = [flag for one in members for flag in _flags(one)]
+        for name, field in fields_of(owner).items():
+            if member := section_class(named_sections(field.hint)):
+                flags.append(Flag(f"{name}.NAME.{{{','.join(fields_of(member))}}}", "VALUE", field_doc(owner, name)))
+        yield dotted(section), class_doc(owner), flags
     for name, field in fields_of(type(config)).items():
         if (member := named_sections(field.hint)) and (kinds := marker(member, Kinds)):
             yield f"{name}.NAME", field_doc(type(config), name), [_type_flag(kinds)]
@@ -143,7 +148,7 @@ def markdown(cls: type, key: str = "", role: Role = Role.FIXED, shown: frozenset
             rows.append(f'| `{path}.type` | file.py:Class | `"none"` | {field_role.value} | {field_doc(cls, name)} |')
         elif kinds:
             sections.append(f"## {path}\n\n{field_doc(cls, name)} {_kinds_markdown(kinds, path, field_role)}")
-        elif section := section_class(field.hint):
+        elif section := section_class(member or field.hint):
             sections.append(
                 f"{'####' if key else '##'} {path}\n\n{class_doc(section)}\n\n"
                 + markdown(section, f"{path}.", field_role)

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from easylaunch.config.fields import OneOf, marker
+from easylaunch.config.fields import OneOf, fields_of, marker, rivals
 from easylaunch.config.layers import DERIVED
 from easylaunch.config.merge import Resolved
-from easylaunch.config.tree import Setting, dotted, settings
+from easylaunch.config.tree import Setting, dotted, lookup, settings
 from easylaunch.config.values import OBJECT, plain
 from easylaunch.credentials import redacted, without_secrets
 
@@ -47,26 +47,40 @@ def to_toml(
             lines += ["", f"[{'.'.join(map(_key, table))}]"]
         value = setting.plain
         history = resolved.history.get(setting.key)
-        if setting.picks_class and ".py:" in value:
-            file, name = value.rsplit(":", 1)
-            value = f"{file_name(file)}:{name}"
-        elif isinstance(value, dict) and OBJECT in value:
+        if isinstance(value, dict) and OBJECT in value:
             if not history:
                 continue  # The object is the class's own default.
             if recipe := history[-1].source.file:
                 value["recipe"] = file_name(recipe)
+        elif setting.names_code:
+            value = _with_file_names(value, file_name)
         if _is_derived(setting, resolved):
             derived[dotted(setting.key)] = value
         line = f"{_key(setting.key[-1])} = {toml_value(value)}"
         if setting.key[0] == "submit":  # Its commands may hold URLs.
             line = redacted(line)
-        if setting.value is None and setting.default is None:
+        if (setting.value is None and setting.default is None) or _is_displaced(setting, resolved):
             line = f"# {line}"
         lines.append(f"{line:<44}  # {_explanation(setting, resolved)}" if explain else line)
     if resolved.lists_derived:
         about = "# Nobody set these keys. Unless you edit them below, they follow their inputs when this is a --config."
         lines = [about, DERIVED + toml_value(derived), "", *lines]
     return "\n".join(lines).strip() + "\n"
+
+
+def _with_file_names(value: Any, file_name: Callable[[str], str]) -> Any:
+    if isinstance(value, list):
+        return [_with_file_names(item, file_name) for item in value]
+    file, _, name = value.rpartition(":")
+    return f"{file_name(file)}:{name}" if file.endswith(".py") else value
+
+
+def _is_displaced(setting: Setting, resolved: Resolved[Any]) -> bool:
+    """Whether the setting only has its default, while one that excludes it is set."""
+    if not marker(setting.hint, OneOf) or setting.default is None or not setting.at_default:
+        return False
+    others = rivals(fields_of(setting.owner), setting.key[-1])
+    return any(lookup(resolved.config, (*setting.key[:-1], other)) is not None for other in others)
 
 
 def _is_derived(setting: Setting, resolved: Resolved[Any]) -> bool:

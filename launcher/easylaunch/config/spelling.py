@@ -28,11 +28,11 @@ class Hints:
         for name, field in fields_of(cls).items():
             self.keys.append(inner := (*key, name))
             member = named_sections(field.hint)
-            if kinds := marker(member or field.hint, Kinds):
-                for section in [one for one in self.chosen if one[:-1] == inner] if member else [inner]:
+            for section in [one for one in self.chosen if one[:-1] == inner] if member else [inner]:
+                if kinds := marker(member or field.hint, Kinds):
                     self._add_typed(section, kinds)
-            elif plain := section_class(field.hint):
-                self._add_keys(plain, inner)
+                elif plain := section_class(member or field.hint):
+                    self._add_keys(plain, section)
 
     def _add_typed(self, section: Key, kinds: Kinds) -> None:
         self.keys.append((*section, "type"))

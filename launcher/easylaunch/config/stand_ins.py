@@ -5,6 +5,7 @@ import keyword
 from collections.abc import Collection
 from typing import Any, NoReturn
 
+from easylaunch.config.functions import FUNCTION_KEYS
 from easylaunch.config.layers import Entry
 from easylaunch.config.values import OBJECT
 from easylaunch.errors import ConfigError
@@ -27,12 +28,13 @@ def stand_in(section: Entry, required: Collection[str]) -> Entry:
 
 
 def without_code(entry: Entry) -> Entry:
-    """A copy of `entry` with each Python object replaced by None, and without any `type` that is not built in."""
+    """A copy of `entry` with each Python object replaced by None, and without the classes and functions it names."""
     if entry.table is None:
         return entry
     if OBJECT in entry.table:
         return Entry(None, entry.source)
-    kept = {name: inner for name, inner in entry.table.items() if name != "type" or ":" not in str(inner.value)}
+    code_keys = ("type", *FUNCTION_KEYS)
+    kept = {name: inner for name, inner in entry.table.items() if name not in code_keys or ":" not in str(inner.value)}
     return Entry({name: without_code(inner) for name, inner in kept.items()}, entry.source)
 
 

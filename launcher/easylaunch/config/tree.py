@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from easylaunch.config.fields import Kinds, Role, Settings, fields_of, is_component, marker, named_sections
+from easylaunch.config.functions import NamedFunction, takes_functions
 from easylaunch.config.kinds import kind_name
 from easylaunch.config.layers import Key
 from easylaunch.config.values import plain
@@ -32,6 +33,15 @@ class Setting(NamedTuple):
     @property
     def picks_class(self) -> bool:
         return isinstance(self.hint, Kinds)
+
+    @property
+    def names_code(self) -> bool:
+        return self.picks_class or takes_functions(self.hint)
+
+    @property
+    def functions(self) -> list[NamedFunction]:
+        values = self.value if isinstance(self.value, tuple) else [self.value]
+        return [one for one in values if isinstance(one, NamedFunction)]
 
 
 def dotted(key: Key) -> str:

@@ -1,5 +1,6 @@
 """The value types that settings share: counts, fractions, durations, sizes, patterns and paths."""
 
+import decimal
 import os
 import re
 from typing import Annotated
@@ -38,6 +39,14 @@ def size_in_bytes(size: int | str) -> int:
     return total
 
 
+def token_count(count: float | str) -> int:
+    found = re.fullmatch(r"(\d[\d_]*(?:\.\d+)?(?:e\+?\d+)?)\s*([kmbt]?)", str(count).strip().lower())
+    total = found and decimal.Decimal(found[1]) * 1000 ** " kmbt".index(found[2] or " ")
+    if not total or total != int(total):
+        raise ValueError("is not a number of tokens. Write 500M, 2B or 2e9")
+    return int(total)
+
+
 def _pattern(text: str) -> str:
     try:
         re.compile(text)
@@ -74,5 +83,6 @@ Share = Annotated[float, Bounds(at_least=0, at_most=1)]
 ShareBelowOne = Annotated[float, Bounds(at_least=0, below=1)]
 Duration = Annotated[float | str, Convert("duration", seconds, _show_duration)]
 Size = Annotated[int | str, Convert("size", size_in_bytes)]
+TokenCount = Annotated[int | str, Convert("count", token_count)]
 Pattern = Annotated[str, Convert("pattern", _pattern)]
 PathText = Annotated[str, Convert("path", absolute)]

@@ -1,19 +1,22 @@
-"""Cuts rows into batches of one shape, and warns if a run repeats its data too often.
+"""Cuts rows into batches, and warns if a run repeats its data too often.
 
 `own` holds the indices of this host's rows within a batch. The other rows are not read.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from easylaunch.data.iterable import IterableRows, IteratorState
+from easylaunch.data.batch_sizes import BatchSizes
+from easylaunch.data.iterable import IterableRows
 from easylaunch.data.mixture.rows import Mixture
 from easylaunch.data.order import mix, rows_at
-from easylaunch.data.rows import Batch, RandomRows, Rows
+from easylaunch.data.position import DataPosition, IteratorState, SourcePosition, Stage
+from easylaunch.data.rows import Batch, RandomRows, Rows, sampled_digest
 
 MANY_EPOCHS = 100
 """From this many epochs on, a model is likely to memorize its data, and the run gets a warning."""
@@ -29,17 +32,20 @@ def padded(rows: Rows, indices: np.ndarray, size: int, own: np.ndarray | None = 
     return batch | {"valid": valid}
 
 
-@dataclass(frozen=True)
 class Loader:
     """Makes the training batches. `cursor` counts the rows consumed; with the seed, it determines all later batches."""
 
-    rows: Any
-    """`Rows` or `IterableRows`."""
-    batch_size: int
-    seed: int
-    epochs: float | None = None
-    prepare: Callable[[Batch], Batch] | None = None
-    """Computes extra arrays to add to each batch."""
+    def __init__(self, rows: Any, sizes: BatchSizes, seed: int, epochs: float | None = None) -> None:
+        self.rows = rows
+        """`Rows` or `IterableRows`."""
+        self.sizes, self.seed, self.epochs = sizes, seed, epochs
+        self.prepare: Callable[[Batch, int], Batch] | None = None
+        """Computes extra arrays to add to each batch, given its size."""
+        self._unprepared = rows
+        self._shift = 0
+        """The place in the source's order at cursor 0. A mix keeps this for each of its sources."""
+        self._origin = 0
+        self._dropped: list[SourcePosition] = []
 
     @property
     def is_iterable(self) -> bool:
@@ -51,30 +57,39 @@ class Loader:
 
     @property
     def limit(self) -> float:
-        return math.inf if self.epochs is None else max(round(self.epochs * len(self.rows)), 1)
+        """The cursor at which the epochs end."""
+        if self.epochs is None:
+            return math.inf
+        return max(round(self.epochs * len(self.rows)), 1) + self._origin - self._shift
 
-    def steps_left(self, cursor: int) -> int:
-        return math.ceil((self.limit - cursor) / self.batch_size)
-
-    def batch(self, cursor: int, own: np.ndarray | None = None) -> tuple[Batch, int]:
-        """The batch at `cursor`, and the cursor after it."""
-        end = int(min(cursor + self.batch_size, self.limit))
+    def batch(self, cursor: int, own: np.ndarray | None = None, step: int = 0) -> tuple[Batch, int]:
+        """The batch that follows `cursor` once `step` steps are done, and the cursor after it."""
+        size = self.sizes.at(step)
+        start = cursor + self.sizes.skipped_rows(step)
+        end = int(min(start + size, self.limit))
         if self.is_iterable:
-            own = np.arange(self.batch_size) if own is None else own
-            reader, row = np.divmod(own, self.batch_size // self.rows.num_readers)
-            self.rows.forget(cursor)
-            batch = self.rows.take(cursor + row * self.rows.num_readers + reader) | {"valid": np.ones(len(own), bool)}
+            if isinstance(self.rows, Mixture):
+                self.rows.begin_step(step, cursor)
+            self.rows.forget(cursor + self._shift)
+            places = np.arange(start, end) + self._shift
+            places = places[np.argsort(places % self.rows.num_readers, kind="stable")]  # Each reader's together.
+            places = places if own is None else places[own]
+            batch = self.rows.take(places) | {"valid": np.ones(len(places), bool)}
         else:
-            batch = padded(self.rows, rows_at(cursor, end, len(self.rows), self.seed), self.batch_size, own)
+            batch = padded(self.rows, self._indices(start, end), size, own)
             if hasattr(self.rows, "expect") and end < self.limit:
-                following = rows_at(end, end + self.batch_size, len(self.rows), self.seed)
+                following = self._indices(end, end + size)
                 self.rows.expect(following if own is None else following[own])
         if self.prepare:
-            batch = batch | self.prepare(batch)
+            batch = batch | self.prepare(batch, size)
         return batch, end
 
+    def _indices(self, start: int, stop: int) -> np.ndarray:
+        return rows_at(start + self._shift, stop + self._shift, len(self.rows), self.seed)
+
     def epochs_at(self, cursor: int) -> dict[str, float]:
-        return dict(self.rows.epochs(cursor)) if self.is_iterable else {"epoch": cursor / len(self.rows)}
+        place = cursor + self._shift
+        return dict(self.rows.epochs(place)) if self.is_iterable else {"epoch": (place - self._origin) / len(self.rows)}
 
     def iterator_state(self) -> IteratorState:
         """The iterator state. With it, a stream resumes at the last batch made, or a later one, without rereading."""
@@ -83,6 +98,28 @@ class Loader:
     def seek(self, iterator_state: IteratorState) -> None:
         if self.is_iterable:
             self.rows.seek(iterator_state)
+
+    @functools.cached_property
+    def _identity(self) -> str:
+        return sampled_digest(self._unprepared)
+
+    def position(self, cursor: int) -> DataPosition:
+        """Where each source stands at `cursor`, without the iterator state."""
+        place = cursor + self._shift
+        if self.is_iterable:
+            return replace(self.rows.position(place), dropped=self._dropped)
+        return DataPosition([SourcePosition("", self._identity, self.seed, place, self._origin)], None, self._dropped)
+
+    def go_on(
+        self, cursor: int, sources: Mapping[str, SourcePosition], stage: Stage | None, dropped: list[SourcePosition]
+    ) -> None:
+        """From `cursor` on, continues the named sources from their positions. The others start at their beginnings."""
+        self._dropped = dropped
+        if not isinstance(self.rows, Mixture):
+            position = sources.get("") or SourcePosition("", "", self.seed)
+            self.seed, self._shift, self._origin = position.seed, position.place - cursor, position.origin
+        if self.is_iterable:
+            self.rows.go_on(cursor, sources, stage)
 
 
 def evaluation_batches(
@@ -105,14 +142,16 @@ def repeat_warning(fact: str) -> str:
     return f"{fact}, so the model is likely to learn it by heart. Give more data, or shorten the run."
 
 
-def repeat_warnings(loader: Loader, total_steps: int) -> Iterator[str]:
+def repeat_warnings(loader: Loader, total_steps: int, first_step: int = 0) -> Iterator[str]:
     """Warnings for data that is not streamed. A stream's size is not known ahead, so it warns during the run."""
     rows = loader.rows
-    drawn = int(min(total_steps * loader.batch_size, loader.limit))
     if isinstance(rows, Mixture):
-        epochs = {f"data.sources.{name}": count for name, count in rows.cached_epochs(drawn).items()}
+        by_source = rows.expected_epochs(loader.sizes.rows, first_step, total_steps)
+        epochs = {f"data.sources.{name}": count for name, count in by_source.items()}
+    elif isinstance(rows, IterableRows | RandomRows):
+        epochs = {}
     else:
-        epochs = {} if isinstance(rows, IterableRows | RandomRows) else {"its data": drawn / len(rows)}
+        epochs = {"its data": loader.epochs or loader.sizes.rows(first_step, total_steps) / len(rows)}
     for name, count in epochs.items():
         if count >= MANY_EPOCHS:
             yield repeat_warning(f"The run makes {count:,.0f} epochs over {name}")

@@ -6,13 +6,13 @@ however many hosts there are.
 """
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-IteratorState = dict[str, list[Any]]
-"""Iterator state, as JSON: for each reader, the position to resume from. The first number counts the rows before it."""
+from easylaunch.data.position import DataPosition, IteratorState, SourcePosition, Stage
+
 FROM_SOURCE = "from/"
 """Prefix of the batch keys that mark which rows came from each source of a mix, as in from/web."""
 
@@ -35,6 +35,17 @@ class IterableRows(abc.ABC):
 
     @abc.abstractmethod
     def seek(self, iterator_state: IteratorState) -> None: ...
+
+    @abc.abstractmethod
+    def position(self, place: int) -> DataPosition:
+        """Where each source stands at `place`, without the iterator state."""
+
+    @abc.abstractmethod
+    def go_on(self, place: int, sources: Mapping[str, SourcePosition], stage: Stage | None) -> None:
+        """From `place` on, continues the named sources from their positions. The others start at their beginnings.
+
+        `stage` is given if a mix has the very sources that it had.
+        """
 
     @abc.abstractmethod
     def epochs(self, place: int) -> dict[str, float]:

@@ -40,12 +40,14 @@ class Data:
     eval: Any = None
     notes: dict[str, Any] = field(default_factory=dict)
     """Facts for the start-up summary."""
+    eval_sets: dict[str, Rows] = field(default_factory=dict)
+    """The rows of eval.sets, by name. They are reported apart from `eval`."""
 
     @property
     def eval_sources(self) -> dict[str, Rows]:
         if self.eval is None:
-            return {}
-        return dict(self.eval) if isinstance(self.eval, BySource) else {"": self.eval}
+            return dict(self.eval_sets)
+        return (dict(self.eval) if isinstance(self.eval, BySource) else {"": self.eval}) | self.eval_sets
 
     def close(self) -> None:
         if isinstance(self.train, IterableRows):

@@ -1,11 +1,12 @@
 """The settings of the built-in kinds of data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from easylaunch.config.fields import Bounds, Convert, Execution, OneOf, Role, Settings
-from easylaunch.config.units import Count, PathText, absolute, could_be_hub_id
+from easylaunch.config.functions import FUNCTION
+from easylaunch.config.units import Count, Natural, PathText, absolute, could_be_hub_id
 from easylaunch.data.chat.conversations import CHAT_COLUMNS, PAIR_COLUMNS
 from easylaunch.data.fields import OTHER_ANSWERS
 from easylaunch.data.files.locations import is_hub_dataset
@@ -75,6 +76,10 @@ class Files(Settings):
     """The split of the hub data set or the folder to evaluate on."""
     eval_fraction: Annotated[Fraction | None, HELD_OUT] = None
     """Hold out this fraction of the rows, from the end, for evaluation. For plain text, of the tokens."""
+    transform: Annotated[str | Callable[[Any], Any] | None, FUNCTION] = None
+    """file.py:function. It takes each row as a dict, and returns the row to use, or None to drop it."""
+    max_rows: Count | None = None
+    """Use only the first so many rows of path, of those that transform keeps."""
     tokenizer: TokenizerName = "bytes"
     """bytes, a hub id or a folder. By default, that of model.pretrained."""
     seq_len: Count = SEQ_LEN
@@ -88,7 +93,7 @@ class Files(Settings):
     cache_dir: Execution[PathText | None] = None
     """Where tokens are cached. By default under $EASYLAUNCH_CACHE, or else ~/.cache/easylaunch."""
     streaming: bool = False
-    """Read and tokenize while training, with no cache. It needs train.steps."""
+    """Read and tokenize while training, with no cache. It needs train.steps or train.tokens."""
     shuffle_buffer: Count = 50_000
     """For a stream: the number of documents in the shuffle buffer, summed over all its readers."""
     cursors: Count | None = None
@@ -131,6 +136,12 @@ class Text(Files):
 
     columns: str | tuple[str, ...] | dict[str, str] | None = None
     """The column to read; several are joined by blank lines. By default input_ids if a row has it, else text."""
+    ids_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    """The dtype of a file of ids that has no header. By default uint16, unless that is in doubt."""
+    eos_id: Annotated[Natural | Literal["auto"] | None, OneOf("separator")] = "auto"
+    """The id that ends each document in a file of ids. auto: the tokenizer's. none: a file is one document."""
+    bos_id: Annotated[Natural | None, OneOf("separator")] = None
+    """The id that begins each document, in place of eos_id."""
 
     @property
     def column_names(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from easylaunch.data.batches import evaluation_batches
 from easylaunch.data.chat import dataset
-from easylaunch.data.text.dataset import TokenSpan
+from easylaunch.data.text.dataset import Span
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -27,7 +27,7 @@ def describe_examples(split: dataset.ExampleSplit) -> dict[str, str]:
     }
 
 
-def describe(split: TokenSpan, seq_len: int, packing: bool) -> dict[str, str]:
+def describe(split: Span, seq_len: int, packing: bool) -> dict[str, str]:
     lengths = np.diff(split.starts)
     trained = sum(split.target_counts())
     rows, other_rows = (len(split.rows(seq_len, packed)) for packed in (packing, not packing))
@@ -38,5 +38,5 @@ def describe(split: TokenSpan, seq_len: int, packing: bool) -> dict[str, str]:
         "document length": _spread(lengths),
         "rows": f"{rows:,} of {seq_len} tokens",
         "packing efficiency": f"{trained / (rows * seq_len):.1%} ({other})",
-        "cache": str(split.corpus.folder),
+        "cache": split.location,
     }

@@ -16,7 +16,7 @@ from easylaunch.errors import RunError, UsageError
 from easylaunch.runs.folder import RunFolder
 from easylaunch.runs.provenance import versions
 
-_PER_HOST_PATHS = ("run_dir", "cache_dir", "eval_path", "pretrained", "fork_from")
+_PER_HOST_PATHS = ("run_dir", "cache_dir", "eval_path", "sets", "pretrained", "fork_from", "branch_from")
 """Settings whose paths may differ between hosts. The contents are compared instead."""
 _VISIBLE_SECONDS = 10
 """How many seconds to wait for a network file system to show a new file."""
@@ -49,7 +49,7 @@ def check_config(hosts: Hosts, config: Any, **options: Any) -> None:
     if hosts.count == 1:
         return
     values = {
-        dotted(one.key): comparable(one.plain, one.picks_class)
+        dotted(one.key): comparable(one.plain, one.names_code)
         for one in settings(config)
         if one.key[0] != "distributed" and one.key[-1] not in _PER_HOST_PATHS and one.role is not Role.LOCATION
     }

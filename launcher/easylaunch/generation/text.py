@@ -67,15 +67,30 @@ class Detokenizer:
     def _letters(self) -> dict[str, int]:
         return {letter: byte for byte, letter in enumerate(byte_letters())}
 
+    @cached_property
+    def _lead_in(self) -> tuple[list[int], str]:
+        """Ids to decode before a token, and their text. Alone, a token may lose its leading space."""
+        ids = self._tokenizer.encode(["a"])[0].tolist()
+        return ids, self._tokenizer.decode(ids)
+
     def _bytes_of(self, token: int) -> bytes:
-        before = self._tokenizer.encode(["a"])[0].tolist()  # Alone, a token may lose its leading space.
-        text = self._tokenizer.decode([*before, token]).removeprefix(self._tokenizer.decode(before))
+        lead_ids, lead_text = self._lead_in
+        text = self._tokenizer.decode([*lead_ids, token]).removeprefix(lead_text)
         name = self._named.convert_ids_to_tokens(token) or ""
         if "\ufffd" in text and (byte := re.fullmatch("<0x(..)>", name)):
             return bytes.fromhex(byte[1])
         if "\ufffd" in text and all(letter in self._letters for letter in name):
             return bytes(self._letters[letter] for letter in name)
         return text.encode()
+
+
+def byte_lengths(tokenizer: Tokenizer, ids: Sequence[int]) -> list[int]:
+    """The bytes of UTF-8 that each id stands for. A special token has none."""
+    if tokenizer.digest == "bytes":
+        return [int(one < 256) for one in ids]
+    detokenizer = Detokenizer(tokenizer)
+    special = set(detokenizer.special.values())
+    return [0 if one in special else len(detokenizer.bytes_of(one)) for one in ids]
 
 
 class StreamDecoder:

@@ -10,13 +10,14 @@ from urllib.parse import urlsplit
 
 from easylaunch.config.render import toml_value
 from easylaunch.config.units import is_url
+from easylaunch.hub.averaging import AveragedRun
 from easylaunch.hub.pretrained import PretrainedRun
 from easylaunch.runs.metrics import latest, read_metrics
 
 _SECTIONS = ("seed", "model", "lora", "data", "objective", "optimizer", "scheduler", "train")
 _WHOLE_CARD = re.compile(
     r'---\ntags: \["easylaunch"\]\n((library_name|pipeline_tag|base_model): .*\n)*---\n\n# \w+ card\n\n'
-    r"Trained with easylaunch for [\d,]+ steps\.\n\n"
+    r"Trained with easylaunch for [\d,]+ steps\.( The weights are the mean of [\w ,;]+\.)?\n\n"
     r"## Final metrics\n\n(?P<a>`{3,})json\n((?!(?P=a)).*\n)*(?P=a)\n\n"
     r"## Settings\n\n(?P<b>`{3,})toml\n((?!(?P=b)).*\n)*(?P=b)\n"
 )
@@ -39,6 +40,9 @@ def model_card(run: PretrainedRun, library: str | None) -> str:
     metrics = latest(read_metrics(run.checkpoint.folder, until=run.checkpoint.step))
     shown = {key: value for key, value in metrics.items() if key.startswith(("train/", "eval/"))}
     settings = [line for name in _SECTIONS if name in run.config for line in _settings(name, run.config[name])]
+    mean = ""
+    if isinstance(run, AveragedRun):
+        mean = f" The weights are the mean of {len(run.members)} checkpoints, and the metrics are of this step alone."
     return "\n".join(
         [
             "---",
@@ -47,7 +51,7 @@ def model_card(run: PretrainedRun, library: str | None) -> str:
             "",
             f"# {'Adapter' if library == 'peft' else 'Model'} card",
             "",
-            f"Trained with easylaunch for {run.checkpoint.step:,} steps.",
+            f"Trained with easylaunch for {run.checkpoint.step:,} steps.{mean}",
             "",
             "## Final metrics",
             "",

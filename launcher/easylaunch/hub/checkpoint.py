@@ -32,11 +32,12 @@ def rows_of(matrix: Tensor, ids: Sequence[int]) -> np.ndarray:
     return np.concatenate([matrix.rows(one, one + 1).whole() for one in ids]).astype(np.float32)
 
 
-def stored_tensors(run: "PretrainedRun") -> Tensors:
-    """The checkpoint's evaluation weights: a hook's averaged weights, if any, replace the trained ones."""
+def stored_tensors(run: "PretrainedRun", for_evaluation: bool = True) -> Tensors:
+    """The checkpoint's weights. With `for_evaluation`, a hook's averaged weights, if any, replace the trained ones."""
     metadata = run.checkpoint.metadata()
     locations = {name: ("weights", name) for name in metadata["shapes"]["weights"]}
-    for hook in hook_state.join(metadata["hooks"], lambda about, _: about["array"]).values():
+    hooks = hook_state.join(metadata["hooks"], lambda about, _: about["array"]) if for_evaluation else {}
+    for hook in hooks.values():
         locations |= {name: ("hooks", array) for name, array in hook.get("eval_weights", {}).items()}
 
     @functools.lru_cache(3)  # A fused layer reads up to three weights.

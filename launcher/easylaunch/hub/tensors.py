@@ -173,3 +173,12 @@ def _read(path: Path, name: str, dtype: str, index: Index) -> np.ndarray:
     # Map the file again for each read. A long-lived mapping would keep every page read in memory.
     with _opened(path) as file:
         return np.asarray(file.get_slice(name)[index] if index else file.get_tensor(name))
+
+
+def averaged(parts: Sequence[Tensor]) -> Tensor:
+    """The mean of tensors of one shape, lazily."""
+
+    def read(index: Index) -> np.ndarray:
+        return np.asarray(sum(part.read(index).astype(np.float64) for part in parts) / len(parts), np.float32)
+
+    return Tensor(parts[0].shape, read)

@@ -23,6 +23,8 @@ from easylaunch.runs.provenance import versions
 from easylaunch.runs.sources import Sources
 from easylaunch.schema.config import Config
 
+_PATH_KEYS = ("run_dir", "eval_path", "sets", "fork_from", "branch_from")
+
 
 def take_snapshot(resolved: Resolved[Config], resuming: bool = False, **spec: Any) -> Submission:
     """Builds a job's files in memory; `Submission.save` writes them. `spec` has further fields for job.json."""
@@ -54,8 +56,9 @@ def local_paths(config: Config) -> dict[str, list[str]]:
     """The local files and folders that the job must find, by key. Caches are left out, as the job can create them."""
     found = {}
     for setting in settings(config):
-        is_path = setting.role is Role.LOCATION or setting.key[-1] in ("run_dir", "eval_path", "fork_from")
-        values = setting.value if isinstance(setting.value, tuple) else [setting.value]
+        is_path = setting.role is Role.LOCATION or setting.key[-1] in _PATH_KEYS
+        groups = setting.value.values() if setting.key == ("eval", "sets") else [setting.value]
+        values = [one for group in groups for one in (group if isinstance(group, tuple) else [group])]
         paths = [os.fspath(one) for one in values if isinstance(one, os.PathLike) or (is_path and isinstance(one, str))]
         if paths := [path for path in paths if path.startswith("/")]:
             found[dotted(setting.key)] = paths

@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from easylaunch.checkpoint.index import CheckpointRef, Damaged, saved_steps
 from easylaunch.errors import SubmitError
+from easylaunch.io.storage import each
 from easylaunch.jobs import daemons
 from easylaunch.jobs.submission import Submission
 from easylaunch.jobs.target import Status
@@ -81,6 +83,24 @@ def summary(run: RunFolder) -> dict[str, Any] | None:
         "job": submission.state().get("id", submission.name) if belongs_to_job else None,
         "note": " ".join(filter(None, [status.note, jump])),
     }
+
+
+def checkpoints_of(run: RunFolder) -> list[dict[str, Any]]:
+    def describe(step: int) -> dict[str, Any]:
+        checkpoint = CheckpointRef(run, step)
+        try:
+            metadata = checkpoint.metadata()
+        except Damaged:  # Or a live run has just pruned it.
+            metadata = {}
+        return {
+            "step": step,
+            "tokens": metadata.get("tally", {}).get("totals", {}).get("tokens"),
+            "lr": metadata.get("next_rate"),
+            "eval_loss": metadata.get("eval_loss"),
+            "holds": [item for item in ("weights", "optimizer") if metadata and checkpoint.has(item)],
+        }
+
+    return [] if Submission(run).is_job_only_path else each(describe, saved_steps(run))
 
 
 def pause_after(waited: float) -> float:

@@ -48,11 +48,10 @@ def checked(resolved: Resolved[Config], resuming: bool = False, **spec: Any) -> 
     is_this_python = submission.target.shares_disk and not config.submit.python
     if config.log.wandb and is_this_python and not importlib.util.find_spec("wandb"):
         raise ConfigError("log.wandb needs the wandb package. Run `pip install wandb`, or set log.wandb to none.")
-    if hasattr(config.data, "check"):
-        # A file that is not here may be on the hosts, or be put there by submit.setup.
-        is_here = submission.target.shares_disk and not config.submit.setup
-        with contextlib.nullcontext() if is_here else contextlib.suppress(DataError):
-            config.data.check(training=True)
+    # A file that is not here may be on the hosts, or be put there by submit.setup.
+    is_here = submission.target.shares_disk and not config.submit.setup
+    with contextlib.nullcontext() if is_here else contextlib.suppress(DataError):
+        config.check_data(training=True)
     name = getattr(config.model, "pretrained", None)
     if name and os.path.isdir(name) and not resuming and not config.submit.setup:
         open_pretrained(name, None, config.model.ignore_options).check_weights()

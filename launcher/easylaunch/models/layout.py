@@ -150,8 +150,8 @@ class Layout:
     def member_rank(self, name: str) -> int:
         return len(self.member_shape(name))
 
-    def where(self, name: str, test: Callable[[str], bool]) -> np.ndarray:
-        """Applies `test` to each member's name, and returns a mask that broadcasts against the stored weight."""
+    def where(self, name: str, test: Callable[[str], float]) -> np.ndarray:
+        """Applies `test` to each member's name, and returns an array that broadcasts against the stored weight."""
         mask = np.array([test(member) for member in self.members(name)])
         ones = [1] * self.member_rank(name)
         return mask.reshape([-1, *ones] if self.is_stacked(name) else ones)

@@ -1,7 +1,7 @@
 """The settings of the built-in optimizers."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from easylaunch.config.fields import Fixed, Settings
@@ -18,6 +18,18 @@ NO_MATRIX = r"\.(A_log|time_mix_\w+|experts\.\w+_proj\.bias)$"
 
 
 @dataclass(frozen=True, kw_only=True)
+class Group(Settings):
+    """Weights that have their own learning rate or weight decay."""
+
+    pattern: Pattern
+    """Matches the names of the group's weights. No weight may be in two groups."""
+    lr_factor: NonNegative = 1.0
+    """Multiplies the learning rate, and with it the weight decay."""
+    weight_decay: NonNegative | None = None
+    """Weight decay for all the group's weights, norms and biases too. By default, as for other weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Optimizer(Settings):
     """The settings that all optimizers share. A subclass defines `direction`, or overrides `create`."""
 
@@ -31,6 +43,19 @@ class Optimizer(Settings):
     """Clip the gradient to this global norm."""
     state_dtype: Fixed[Literal["float32", "bfloat16"]] = "float32"
     """The momentum's dtype. Second moments stay float32, because bfloat16 would lose their updates."""
+    groups: dict[str, Group] = field(default_factory=dict)
+    """Weights that have their own learning rate or weight decay, under names of your choice."""
+
+    def _group_of(self, name: str) -> Group | None:
+        return next((group for group in self.groups.values() if re.search(group.pattern, name)), None)
+
+    def lr_factor_of(self, name: str) -> float:
+        return group.lr_factor if (group := self._group_of(name)) else 1.0
+
+    def weight_decay_of(self, name: str, dimensions: int) -> float:
+        if (group := self._group_of(name)) and group.weight_decay is not None:
+            return group.weight_decay
+        return self.weight_decay if self.decays_weight(name, dimensions) else 0.0
 
     def decays_weight(self, name: str, dimensions: int) -> bool:
         return dimensions >= 2 and not any(re.search(pattern, name) for pattern in (NO_MATRIX, *self.no_decay))

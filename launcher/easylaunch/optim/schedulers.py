@@ -3,28 +3,33 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from easylaunch.config.fields import Settings
+from easylaunch.config.fields import OneOf, Settings
 from easylaunch.config.units import Natural, Share
 
 if TYPE_CHECKING:
     from easylaunch.context import Context
 
 _MOST_AUTO_WARMUP = 100
+_WARMUP, _DECAY = OneOf("warm-up"), OneOf("decay")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scheduler(Settings):
     """Warm-up, a constant phase, then a decay along the curve that `shape` defines."""
 
-    warmup_steps: Natural | Literal["auto"] = 0
+    warmup_steps: Annotated[Natural | Literal["auto"], _WARMUP] = 0
     """After n updates, the learning rate is (n + 1) / (warmup_steps + 1) of the peak.
 
     auto, the default for fine-tuning: a tenth of the run, up to 100 steps.
     """
-    decay_ratio: Share = 1.0
+    warmup_ratio: Annotated[Share | None, _WARMUP] = None
+    """The warm-up as a fraction of the run, in place of warmup_steps."""
+    decay_ratio: Annotated[Share, _DECAY] = 1.0
     """The final fraction of the run in which the learning rate decays. It is flat from the warm-up until then."""
+    decay_steps: Annotated[Natural | None, _DECAY] = None
+    """The decay as a number of final steps, in place of decay_ratio."""
     min_lr_factor: Share = 0.1
     """The final learning rate, as a fraction of the peak."""
 
@@ -32,11 +37,19 @@ class Scheduler(Settings):
         """The decay curve: 1 at progress 0, and 0 at progress 1."""
         raise NotImplementedError
 
+    def warmup_length(self, total_steps: int) -> int:
+        if self.warmup_ratio is not None:
+            return round(self.warmup_ratio * total_steps)
+        return min(total_steps // 10, _MOST_AUTO_WARMUP) if self.warmup_steps == "auto" else self.warmup_steps
+
+    def decay_length(self, total_steps: int) -> int:
+        return round(self.decay_ratio * total_steps) if self.decay_steps is None else self.decay_steps
+
     def factor(self, step: int, total_steps: int) -> float:
-        warmup = min(total_steps // 10, _MOST_AUTO_WARMUP) if self.warmup_steps == "auto" else self.warmup_steps
+        warmup = self.warmup_length(total_steps)
         if step < warmup:
             return (step + 1) / (warmup + 1)
-        start = max(warmup, total_steps - round(self.decay_ratio * total_steps))
+        start = max(warmup, total_steps - self.decay_length(total_steps))
         progress = min((step - start) / max(total_steps - start, 1), 1) if step > start else 0
         return 1 - (1 - self.min_lr_factor) * (1 - self.shape(progress))
 
@@ -47,6 +60,8 @@ class Scheduler(Settings):
                 f"scheduler.warmup_steps {self.warmup_steps} is longer than the run's {total} steps, "
                 "so the learning rate never reaches its peak."
             )
+        if self.decay_steps and self.decay_steps > (room := max(total - self.warmup_length(total), 0)):
+            context.log.warning(f"scheduler.decay_steps {self.decay_steps} is cut to the {room} after the warm-up.")
         return lambda step: peak * self.factor(step, total)
 
 
@@ -72,6 +87,23 @@ class Sqrt(Scheduler):
 
     def shape(self, progress: float) -> float:
         return math.sqrt(1 - progress)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WSD(Scheduler):
+    """Warm-up, a stable phase at the peak, and a short decay to zero."""
+
+    decay_ratio: Annotated[Share, _DECAY] = 0.2
+    """The final fraction of the run in which the learning rate decays. It is flat from the warm-up until then."""
+    min_lr_factor: Share = 0.0
+    """The final learning rate, as a fraction of the peak."""
+    decay_shape: Literal["linear", "cosine", "1-sqrt"] = "linear"
+    """The curve of the decay. 1-sqrt falls fast at first."""
+
+    def shape(self, progress: float) -> float:
+        if self.decay_shape == "1-sqrt":
+            return 1 - math.sqrt(progress)
+        return (Cosine() if self.decay_shape == "cosine" else Linear()).shape(progress)
 
 
 @dataclass(frozen=True, kw_only=True)

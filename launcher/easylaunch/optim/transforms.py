@@ -32,6 +32,8 @@ class Schedule:
         self._pinned: Any = None
         self.ignored = False
         """Whether the optimizer's update was traced without ever calling this schedule."""
+        self.scaled_groups: set[str] = set()
+        """The names of the optimizer groups that an optimizer applies."""
 
     def __call__(self, count: Any) -> Any:
         if self._pinned is None:
@@ -52,34 +54,44 @@ class Schedule:
 
 
 def descend(
-    direction: optax.GradientTransformation, settings: Optimizer, layout: Layout, schedule: Callable[[Any], Any]
+    direction: optax.GradientTransformation, settings: Optimizer, layout: Layout, schedule: Schedule
 ) -> optax.GradientTransformation:
-    """Steps against `direction` at the scheduled learning rate, with decoupled weight decay."""
-    stackwise = isinstance(direction, Stackwise)
+    """Steps against `direction` at the scheduled learning rate, with decoupled weight decay.
 
-    def decay(name: str, weight: jax.Array) -> Any:
-        if not stackwise:
-            return settings.weight_decay if settings.decays_weight(name, weight.ndim) else 0.0
-        decays = layout.where(name, lambda member: settings.decays_weight(member, layout.member_rank(name)))
-        return (settings.weight_decay * decays).astype(weight.dtype)
+    It takes stacked weights, or single layers under their own names, as it gets them inside a user's `optax.chain`.
+    """
+    schedule.scaled_groups |= settings.groups.keys()
+
+    def by_layer(name: str, weight: jax.Array, value_of: Callable[[str, int], float]) -> Any:
+        if name not in layout.shapes or not layout.is_stacked(name):
+            return value_of(name, weight.ndim)
+        return layout.where(name, lambda member: value_of(member, weight.ndim - 1)).astype(weight.dtype)
 
     def update(gradients: Weights, state: Any, weights: Weights) -> tuple[Weights, Any]:
         steps, state = direction.update(gradients, state, weights)
         lr = schedule(0)  # The count is ignored: `Updater` has pinned the schedule to this step's learning rate.
-        return {name: -lr * (steps[name] + decay(name, weight) * weight) for name, weight in weights.items()}, state
 
-    if stackwise:
+        def change(path: Any, weight: jax.Array, step: jax.Array) -> jax.Array:
+            name = path[-1].key
+            factor = by_layer(name, weight, lambda member, _: settings.lr_factor_of(member)) if settings.groups else 1
+            return -lr * factor * (step + by_layer(name, weight, settings.weight_decay_of) * weight)
+
+        return jax.tree.map_with_path(change, weights, steps), state
+
+    if isinstance(direction, Stackwise):
         return Stackwise(direction.init, update)
     return optax.GradientTransformation(direction.init, update)
 
 
 def muon(momentum: float, state_dtype: str, others: optax.GradientTransformation, layout: Layout) -> Stackwise:
-    def is_hidden_matrix(name: str) -> bool:
-        rank = 3 if _EXPERTS.search(name) else 2  # Each expert is a matrix of its own.
-        return layout.member_rank(name) == rank and not _NOT_HIDDEN.search(name)
+    def label(path: Any, weight: jax.Array) -> str:
+        name = path[-1].key
+        rank = layout.member_rank(name) if name in layout.shapes else weight.ndim
+        matrix_rank = 3 if _EXPERTS.search(name) else 2  # Each expert is a matrix of its own.
+        return "muon" if rank == matrix_rank and not _NOT_HIDDEN.search(name) else "others"
 
-    def labels(weights: Weights) -> dict[str, str]:
-        return {name: "muon" if is_hidden_matrix(name) else "others" for name in weights}
+    def labels(weights: Weights) -> Any:
+        return jax.tree.map_with_path(label, weights)
 
     def matrices(weights: Weights) -> Any:
         return jax.tree.map(

@@ -62,7 +62,7 @@ def compiled_for(config: Config, devices: Sequence[Any], capacity: int) -> Compi
     context = Context(config, Log("none"))
     context.mesh = jax.sharding.Mesh(arrange(devices, config.mesh.sizes, lambda notice: None), AXES)
     row = widest_row(context)
-    context.total_steps = config.train.steps or 1
+    context.total_steps = config.train.planned_steps(context.row_length) or 1
     context.layout = build_model(context)
     # cuDNN attention compiles only on a real GPU.
     backends = [context.record.choices.get(key) for key in ("attention", "global_attention")]

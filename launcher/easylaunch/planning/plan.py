@@ -69,10 +69,15 @@ class Plan:
         return [option.seconds.total * factor for factor in RANGE]
 
     @property
+    def steps(self) -> int | None:
+        return self.config.train.planned_steps(self.work.length)
+
+    @property
     def device_hours(self) -> list[float] | None:
         """The low and high estimates of the run's accelerator hours. None if the data decides the run's length."""
-        if not (steps := self.config.train.steps):
+        if not (steps := self.steps):
             return None
+        steps = round(self.config.train.batch_sizes.rows(0, steps) / self.config.train.batch_size)  # At full size.
         return [one * steps * self.hardware.devices / 3600 for one in self.step_seconds(self.choice)]
 
     def as_json(self) -> dict[str, Any]:

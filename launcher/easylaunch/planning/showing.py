@@ -58,7 +58,7 @@ def _time(plan: Plan) -> Iterator[str]:
         yield "  mesh.tensor spans nodes, which is slow. A larger train.batch_size leaves other meshes."
     if hours := plan.device_hours:
         wall = _between([one / plan.hardware.devices for one in hours])
-        yield f"  {_between(hours)} accelerator hours for {plan.config.train.steps:,} steps, in {wall} hours"
+        yield f"  {_between(hours)} accelerator hours for {plan.steps:,} steps, in {wall} hours"
     else:
         hours = [one * 1000 * plan.hardware.devices / 3600 for one in seconds]
         yield f"  {_between(hours)} accelerator hours for each 1,000 steps. Set train.steps for the total."

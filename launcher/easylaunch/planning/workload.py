@@ -201,7 +201,7 @@ def trace_workload(config: Config, chip: Chip) -> Workload:
     context = Context(built, Log("none"))
     context.mesh = jax.make_mesh((1,) * len(AXES), AXES, (jax.sharding.AxisType.Auto,) * len(AXES))
     row = widest_row(context)
-    context.total_steps = config.train.steps or 1
+    context.total_steps = config.train.planned_steps(context.row_length) or 1
     context.layout = build_model(context)
     context.schedule = build_schedule(context)
     updater = build_updater(context)

@@ -1,5 +1,6 @@
 """Reads runs for `report`, and sets them side by side. None of their code is run."""
 
+import contextlib
 import math
 import os
 import statistics
@@ -11,7 +12,7 @@ from easylaunch.config.render import toml_value
 from easylaunch.errors import RunError
 from easylaunch.reporting import figures
 from easylaunch.runs.folder import RunFolder
-from easylaunch.runs.metrics import read_metrics
+from easylaunch.runs.metrics import Line, latest, read_metrics
 from easylaunch.runs.ranking import Ranking, evaluation_starts
 from easylaunch.runs.record import RunRecord
 
@@ -73,10 +74,31 @@ class RunView:
     step: int
     best_eval_loss: float | None
     """The lowest eval/loss on the run's latest evaluation set."""
+    joint: Line
+    """For a branch, its trunk's last value of each metric at the step where it begins, which its curves start from."""
+
+    def points(self, key: str) -> tuple[list[int], list[float]]:
+        """A metric's steps and values, to plot."""
+        steps, values = self.curves[key].points()
+        if steps and isinstance(start := self.joint.get(key), int | float):
+            return [self.joint["step"], *steps], [start, *values]
+        return steps, values
+
+
+def _trunk_of(folder: RunFolder) -> RunFolder | None:
+    """A branch's trunk, where it was or else beside the branch, as when a study's folder has been moved."""
+    if trunk := folder.record().trunk:
+        location = trunk.rpartition("@")[0]
+        for place in (location, f"{os.path.dirname(folder.location)}/{os.path.basename(location)}"):
+            with contextlib.suppress(RunError):
+                return RunFolder.of_run(place)
+    return None
 
 
 def _view(name: str, folder: RunFolder) -> RunView:
     record = folder.record()
+    trunk = _trunk_of(folder)
+    joint = latest(read_metrics(trunk, until=record.first_step)) if trunk else {}
     curves = {key: Curve() for key in _KEYS}
     step = record.step
     ranking = Ranking(evaluation_starts(record))
@@ -87,7 +109,7 @@ def _view(name: str, folder: RunFolder) -> RunView:
             if isinstance(value := line.get(key), int | float):
                 curve.add(line["step"], value)
     best = ranking.lowest[0] if math.isfinite(ranking.lowest[0]) else None
-    return RunView(name, record, dict(_flat(folder.saved_config())), curves, step, best)
+    return RunView(name, record, dict(_flat(folder.saved_config())), curves, step, best, joint)
 
 
 def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -99,7 +121,7 @@ def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def load_runs(locations: Sequence[str], warn: Callable[[str], None]) -> list[RunView]:
-    """Loads the runs at or inside `locations`. Each is named by its path below their common parent folder."""
+    """Loads the runs at or inside `locations`, and their trunks. Each is named by its path below a common folder."""
     found, faults = {}, []
     for location in locations:
         try:
@@ -113,6 +135,9 @@ def load_runs(locations: Sequence[str], warn: Callable[[str], None]) -> list[Run
                 faults.append(error)
     if not (folders := list(found.values())):
         raise faults[0]
+    for folder in folders:  # The list grows, since a trunk may be a branch too.
+        if (trunk := _trunk_of(folder)) and trunk.location not in found:
+            folders.append(found.setdefault(trunk.location, trunk))
     for fault in faults:
         warn(str(fault))
     paths = {folder: "/" + folder.location.lstrip("/") for folder in folders}

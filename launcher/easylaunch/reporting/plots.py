@@ -51,7 +51,7 @@ def _colour(index: int) -> str:
 def _draw(axes: Axes, title: str, runs: list[RunView]) -> None:
     key = _PANELS[title]
     for index, run in enumerate(runs):
-        steps, values = run.curves[key].points()
+        steps, values = run.points(key)
         axes.plot(steps, values, color=_colour(index), linewidth=1.3, marker="x" if len(steps) == 1 else None)
         if key == "train/loss":
             axes.plot(

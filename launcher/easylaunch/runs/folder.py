@@ -81,7 +81,7 @@ class RunFolder:
             raise RunError(f"{folder} was submitted, but has not begun to train. See `easylaunch status`.")
         if "@" in os.path.basename(location) and cls(location.rsplit("@", 1)[0]).has(RECORD):
             raise RunError(
-                f"{folder} names a checkpoint, not a run. `resume` rewinds to it; --train.fork_from starts from it."
+                f"{folder} names a checkpoint, not a run. `resume` rewinds to it; --train.branch_from goes on from it."
             )
         if not folder.has(RECORD) and (inner := folder.runs_inside()):
             raise RunError(f"{folder} is a folder of {len(inner)} runs. Name one, such as {inner[0]}.")

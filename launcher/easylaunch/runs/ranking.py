@@ -1,8 +1,9 @@
-"""Ranks checkpoints by eval/loss. Only losses on the same evaluation set are compared."""
+"""Ranks checkpoints by a metric. Only values from the same evaluation set are compared."""
 
 import bisect
 import math
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,33 +28,42 @@ def with_evaluation(record: RunRecord, digest: str, from_step: int, has_changed:
     return [*earlier, {"from_step": from_step if earlier else 0, "digest": digest}]
 
 
+def usual_mode(metric: str) -> str | None:
+    """Gives "min" or "max", if the metric's name tells which is better."""
+    name = "/".join(metric.split("/")[:2])  # A third part names a source or an evaluation set.
+    if re.search("loss|perplexity|bits_per_byte", name):
+        return "min"
+    return "max" if re.search("accuracy|reward|margin", name) else None
+
+
 @dataclass
 class Ranking:
     starts: list[int]
-    losses: dict[int, float] = field(default_factory=dict)
-    """The eval/loss of each step that has a checkpoint, or is about to get one."""
+    metric: str = "eval/loss"
+    mode: str = "min"
+    scores: dict[int, float] = field(default_factory=dict)
+    """The score of each step that has a checkpoint, or is about to get one. Lower is better."""
     lowest: tuple[float, int] = (math.inf, 0)
-    """The lowest loss on the latest evaluation set, and its step, whether or not that step was saved."""
-
-    def add(self, line: Line, is_saved: bool = True) -> None:
-        if not isinstance(loss := line.get("eval/loss"), int | float) or not math.isfinite(loss):
-            return
-        if is_saved:
-            self.losses[line["step"]] = loss
-        if line["step"] >= self.starts[-1]:
-            self.lowest = min(self.lowest, (loss, line["step"]))
+    """The lowest score on the latest evaluation set, and its step, whether or not that step was saved."""
 
     @classmethod
-    def of(cls, record: RunRecord, lines: Iterable[Line], steps: Collection[int]) -> "Ranking":
-        ranking = cls(evaluation_starts(record))
-        saved_steps = set(steps)
-        for line in lines:
-            ranking.add(line, line["step"] in saved_steps)
-        return ranking
+    def by_settings(cls, record: RunRecord, checkpoint: Mapping[str, Any]) -> "Ranking":
+        """An empty ranking. `checkpoint` is that section of the run's config."""
+        metric, mode = checkpoint.get("best_metric", "eval/loss"), checkpoint.get("best_mode", "auto")
+        return cls(evaluation_starts(record), metric, (usual_mode(metric) or "min") if mode == "auto" else mode)
+
+    def add(self, line: Line, is_saved: bool = True) -> None:
+        if not isinstance(value := line.get(self.metric), int | float) or not math.isfinite(value):
+            return
+        score = value if self.mode == "min" else -value
+        if is_saved:
+            self.scores[line["step"]] = score
+        if line["step"] >= self.starts[-1]:
+            self.lowest = min(self.lowest, (score, line["step"]))
 
     def best(self, steps: Iterable[int], count: int) -> list[int]:
         """The `count` best of `steps` for each evaluation set, starting with the latest set."""
         groups: dict[int, list[int]] = {}
-        for step in sorted(set(steps) & self.losses.keys(), key=lambda step: (self.losses[step], step)):
+        for step in sorted(set(steps) & self.scores.keys(), key=lambda step: (self.scores[step], step)):
             groups.setdefault(bisect.bisect(self.starts, step), []).append(step)
         return [step for _, group in sorted(groups.items(), reverse=True) for step in group[:count]]

@@ -57,6 +57,8 @@ class RunRecord:
     family: dict[str, Any] | None = None
     """The arguments of `register_family`, if the model is of a user's family."""
     forked_from: str | None = None
+    trunk: str | None = None
+    """For a branch, the checkpoint that it began with, as RUN@STEP."""
     tokenizer_files: list[str] | None = None
 
     # Values determined while building the run.
@@ -88,6 +90,10 @@ class RunRecord:
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
     git_dirty: bool | None = None
+
+    @property
+    def first_step(self) -> int:
+        return int(self.trunk.rpartition("@")[2]) if self.trunk else 0
 
     @classmethod
     def from_json(cls, content: bytes) -> "RunRecord | None":

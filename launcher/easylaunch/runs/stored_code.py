@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from easylaunch.config import modules
+from easylaunch.config.functions import FUNCTION_KEYS
 from easylaunch.config.layers import Entry, Key
 from easylaunch.config.units import shown_path
 from easylaunch.config.values import OBJECT
@@ -24,17 +25,19 @@ class Reference(NamedTuple):
     place: str
     """A file or a module."""
     class_name: str | None = None
-    """The name of the class, or None for a recipe."""
+    """The name of the class or function, or None for a recipe."""
 
 
 def code_references(entry: Entry, key: Key = ()) -> Iterator[Reference]:
-    """The classes that `type` keys name, and the recipes that hold Python objects."""
+    """The classes that `type` keys name, the functions that other keys do, and the recipes that hold Python objects."""
     table = entry.table or {}
     if OBJECT in table and "recipe" in table:
         yield Reference(key, str(table["recipe"].value))
     for name, inner in table.items():
-        if name == "type" and isinstance(inner.value, str) and ":" in inner.value:
-            yield Reference((*key, name), *inner.value.rsplit(":", 1))
+        if name == "type" or name in FUNCTION_KEYS:
+            values = inner.value if isinstance(inner.value, list) else [inner.value]
+            names = [value for value in values if isinstance(value, str) and ":" in value]
+            yield from (Reference((*key, name), *value.rsplit(":", 1)) for value in names)
         yield from code_references(inner, (*key, name))
 
 

@@ -6,14 +6,16 @@ from typing import Annotated, Any
 
 from easylaunch.checkpoint.settings import Checkpoint
 from easylaunch.config.fields import Bounds, Execution, Kinds, Role, Settings, given
+from easylaunch.config.tree import with_value
 from easylaunch.config.units import PathText
 from easylaunch.data.mixture.settings import Mix
 from easylaunch.data.settings import BYTES_SIZE, Chat, Files, ImagePairs, Preference, Synthetic, Text
 from easylaunch.distributed.settings import Distributed
+from easylaunch.errors import naming
 from easylaunch.models.settings import KINDS, RWKV, ImageTransformer, Lora, Mamba, Network, Transformer
 from easylaunch.objectives.settings import DPO, ORPO, Flow, NextToken
 from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon
-from easylaunch.optim.schedulers import Constant, Cosine, Linear, Sqrt
+from easylaunch.optim.schedulers import WSD, Constant, Cosine, Linear, Sqrt
 from easylaunch.parallel.settings import Mesh
 from easylaunch.reporting.settings import Logging
 from easylaunch.schema.submit import SSH, Kubernetes, Local, Slurm, TpuVm
@@ -23,7 +25,7 @@ MODELS = Kinds(KINDS)
 OPTIMIZERS = Kinds(
     {"adamw": AdamW, "muon": Muon, "adafactor": Adafactor, "lion": Lion, "sgd": SGD}, ("create", "lr"), Role.FIXED
 )
-SCHEDULERS = Kinds({"cosine": Cosine, "linear": Linear, "sqrt": Sqrt, "constant": Constant})
+SCHEDULERS = Kinds({"cosine": Cosine, "linear": Linear, "sqrt": Sqrt, "wsd": WSD, "constant": Constant})
 DATA = Kinds(
     {
         "text": Text,
@@ -71,6 +73,29 @@ class Config(Settings):
     submit: Execution[Annotated[Any, TARGETS]] = field(default_factory=Local)
     """Where `submit` runs the job."""
 
+    @property
+    def evaluates(self) -> bool:
+        """Whether there is evaluation data. A user's own data may have some."""
+        return bool(self.eval.sets) or getattr(self.data, "evaluates", True)
+
+    def evaluation_sets(self) -> dict[str, Any]:
+        """For each of eval.sets, data settings that evaluate on it."""
+        found = {}
+        for name, path in self.eval.sets.items():
+            found[name] = with_value(with_value(self.data, ("eval_path",), path), ("eval_fraction",), None)
+            if isinstance(self.data, Files):
+                found[name] = with_value(found[name], ("eval_split",), None)
+        return found
+
+    def check_data(self, training: bool) -> None:
+        """Finds missing files before anything slow starts."""
+        has_only_sets = self.eval.sets and not training and not self.data.evaluates
+        if hasattr(self.data, "check") and not has_only_sets:
+            self.data.check(training=training)
+        for name, settings in self.evaluation_sets().items():
+            with naming(f"eval.sets.{name}"):
+                settings.check(training=False)
+
     def derived(self) -> dict[str, Any]:
         known = getattr(self.data, "tokenizer", None) == "bytes" and hasattr(self.model, "vocab_size")
         return {"model.vocab_size": BYTES_SIZE} if known else {}
@@ -84,6 +109,10 @@ class Config(Settings):
         has_pairs = any(isinstance(source, Preference) for source in sources.values())
         needs_pairs = isinstance(self.objective, DPO | ORPO)
         yield from self._image_problems()
+        if self.eval.sets and not isinstance(self.data, Files | Mix):
+            yield "eval.sets needs data that is read from files. Remove it, or change data.type."
+        for name in self.eval.sets.keys() & sources.keys():
+            yield f"eval.sets and data.sources both have the name {name}, which goes into metrics. Rename one."
         if isinstance(self.model, Mamba | RWKV) and self.mesh.sequence != 1:
             yield f"mesh.sequence cannot split {self.model.kind}'s tokens, which come in turn. Use fsdp or tensor."
         if isinstance(self.model, Network):
@@ -132,11 +161,13 @@ class Config(Settings):
         for key in ("targets", "also_train", "tokens", "dropout"):
             if getattr(self.lora, key) and not self.lora.rank and "rank" not in given(self.lora):
                 yield f"lora.{key} does nothing while LoRA is off. Set lora.rank."
-        if not self.train.steps and (isinstance(self.data, Mix) or getattr(self.data, "streaming", False)):
-            yield "train.epochs cannot end a stream or a mix, which repeat without end. Set train.steps."
-        if not isinstance(self.data, Files | Mix | Synthetic) or self.data.evaluates:
+        is_endless = isinstance(self.data, Mix) or getattr(self.data, "streaming", False)
+        if is_endless and not (self.train.steps or self.train.tokens):
+            yield "train.epochs cannot end a stream or a mix, which repeat without end. Set train.steps or tokens."
+        if self.evaluates:
             return
-        keys = ["checkpoint.keep_best"] if self.checkpoint.keep_best else []
+        is_ranked = self.checkpoint.keep_best and self.checkpoint.best_metric.startswith("eval/")
+        keys = ["checkpoint.keep_best"] if is_ranked else []
         keys += [f"hooks.{name}" for name, hook in self.hooks.items() if isinstance(hook, EarlyStopping)]
         for key in keys:
             yield f"{key} needs evaluation data. Set data.eval_path or data.eval_fraction."

@@ -86,7 +86,7 @@ def _defaults(config: Config) -> Iterator[tuple[Key, Any, str]]:
         yield WEIGHT_DECAY, weight_decay, purpose
     # A subclass with its own `create` or `factor` expects warmup_steps to be a number, not "auto".
     takes_auto = all(getattr(type(scheduler), name, None) is getattr(Scheduler, name) for name in ("create", "factor"))
-    if takes_auto and _inherits(scheduler, Scheduler, "warmup_steps"):
+    if takes_auto and _inherits(scheduler, Scheduler, "warmup_steps") and scheduler.warmup_ratio is None:
         yield WARMUP, task.warmup_steps, task.name
     if isinstance(config.data, Text | Examples | Mix) and type(config.data).seq_len == DECLARED[SEQ_LEN]:
         # "auto" needs the model's maximum length, which is unknown for a user's own model.

@@ -20,7 +20,7 @@ from easylaunch.data.settings import BYTES_SIZE
 from easylaunch.errors import RunError
 from easylaunch.models.settings import KINDS, Lora, ModelName
 from easylaunch.runs.folder import CONFIG, JOB, TOKENIZER, RunFolder
-from easylaunch.schema.config import Config
+from easylaunch.schema.config import SCHEDULERS, Config
 from easylaunch.schema.defaults import DECLARED, SEQ_LEN, keys_set_to_declared, unset_keys
 from easylaunch.schema.inference import last_given
 
@@ -44,7 +44,7 @@ def without_derived(layers: list[Entry], saved: bool) -> tuple[list[Entry], dict
             continue
         above = layers[index + 1 :]
         keys = _of_own_run(layer, above) if saved and index == 0 else _outdated(layer, above)
-        for key in list(keys):
+        for key in [*keys, *_of_other_scheduler(layer, above)]:
             value = last_given([layer], *key)
             if layer.source.is_derived is None and isinstance(value, int | float | str) and not last_given(above, *key):
                 superseded[key] = value
@@ -82,6 +82,15 @@ def _outdated(layer: Entry, above: list[Entry]) -> Iterator[Key]:
         inputs = _LENGTH_INPUTS if key == SEQ_LEN else _TASK_INPUTS
         if last_given([layer], *key) == declared and any(_changes(layer, above, name) for name in inputs):
             yield key
+
+
+def _of_other_scheduler(layer: Entry, above: list[Entry]) -> Iterator[Key]:
+    """Yields the keys that only have the defaults of the file's scheduler, if a higher layer picks another type."""
+    scheduler = SCHEDULERS.built_in.get(str(last_given([layer], "scheduler", "type")))
+    if scheduler and _changes(layer, above, "scheduler.type"):
+        for name in ("decay_ratio", "min_lr_factor"):
+            if last_given([layer], "scheduler", name) == getattr(scheduler, name):
+                yield "scheduler", name
 
 
 def _changes(layer: Entry, above: list[Entry], name: str) -> bool:

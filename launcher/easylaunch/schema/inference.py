@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from easylaunch.config.fields import fields_of, given
+from easylaunch.config.functions import find_functions
 from easylaunch.config.layers import Entry, Origin, from_object
 from easylaunch.config.merge import Given, Resolved
 from easylaunch.config.render import toml_value
@@ -114,13 +115,15 @@ def _kind_of_data(layers: list[Entry], *section: str) -> str | None:
         named = coerce(last_given(layers, *section, "columns") or {}, dict[str, str])
         paths = [coerce(last_given(layers, *section, key), Locations) for key in ("path", "eval_path")]
         split = coerce(last_given(layers, *section, "split") or "train", str)
+        transforms = entries(layers, *section, "transform")[-1:]
+        transform = next((find_functions(one.bare(), Any, one.source) for one in transforms), None)
     except ValueError:  # The columns are not a table, as for text data, or the merge will report a fault.
         return None
     if named.keys() & {"text", "input_ids"}:
         return None
     for path, wanted in zip(paths, (split, None), strict=True):
         if isinstance(path, str | tuple) and path:
-            return kind_of_row(first_row(path if isinstance(path, str) else path[0], named, wanted), named)
+            return kind_of_row(first_row(path if isinstance(path, str) else path[0], named, wanted, transform), named)
     return kind_of_row(None, named)
 
 

@@ -18,6 +18,7 @@ from easylaunch.schema.config import Config
 from easylaunch.schema.defaults import add_task_defaults
 from easylaunch.schema.derived import default_run_dir, without_derived
 from easylaunch.schema.inference import add_pretrained, last_given, with_inferred_types, with_pretrained_types
+from easylaunch.schema.trunk import with_trunk
 
 
 def resolve(
@@ -30,9 +31,10 @@ def resolve(
 ) -> Resolved[Config]:
     """Merges a config. From lowest to highest: the defaults, each file in turn, `overrides` (a Config or dict), flags.
 
-    `saved` means that the first file is a run's own config. It holds the architecture of the pretrained model, which
-    may no longer exist. `beneath` is a layer above that saved config, and below all the others. `trust_code`
-    allows the code of the pretrained model's own parts to run, even if it is new to the user.
+    `saved` means that the first file is a run's own config, as a branch's lowest layer is its trunk's. It holds the
+    architecture of the pretrained model, which may no longer exist. `beneath` is a layer above that saved config, and
+    below all the others. `trust_code` allows the code of a trunk, or of the pretrained model's own parts, to run even
+    if it is new to the user.
     """
     layers: list[Entry] = []
     problems: list[str] = []
@@ -50,6 +52,8 @@ def resolve(
     if problems:
         raise ConfigError(*problems) from cause
     layers += [from_object({} if overrides is None else overrides), from_flags(list(flags))]
+    if not saved and (of_branch := with_trunk(layers, trust_code)):
+        layers, saved = of_branch, True
     layers.insert(1 if saved else 0, from_object(beneath or {}))
     is_complete = saved and last_given(layers[1:], "model", "pretrained") is None
     layers, superseded = without_derived(layers, saved)
@@ -62,7 +66,8 @@ def resolve(
     resolved.superseded = {key: one for key, one in superseded.items() if _has(resolved.config, key)}
     resolved.lists_derived = not saved or layers[0].source.is_derived is not None
     if resolved.config.run_dir is None:
-        stems = "-".join(re.sub(r"[^\w.-]+", "_", Path(x).stem) for x in names if isinstance(x, str))[:100] or "run"
+        stems = "-".join(re.sub(r"[^\w.-]+", "_", Path(x).stem) for x in names if isinstance(x, str))[:100]
+        stems = stems or ("branch" if resolved.config.train.branch_from else "run")
         resolved.config = with_value(resolved.config, ("run_dir",), default_run_dir(resolved, stems))
     return resolved
 

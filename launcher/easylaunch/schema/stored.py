@@ -15,13 +15,13 @@ from easylaunch.config.tree import with_value
 from easylaunch.config.values import OBJECT, FlagValues
 from easylaunch.errors import ConfigError
 from easylaunch.models.families import FAMILIES
-from easylaunch.models.registry import restore_family
 from easylaunch.models.settings import AttentionName
 from easylaunch.runs.folder import RunFolder
 from easylaunch.runs.stored_code import Reference, StoredCode, code_references
 from easylaunch.schema.config import Config
 from easylaunch.schema.inference import last_given
 from easylaunch.schema.loading import resolve
+from easylaunch.schema.trunk import saved_layer, stored_layer
 
 Flags = Sequence[tuple[str, FlagValues]]
 
@@ -30,7 +30,7 @@ def resolve_saved(
     folder: RunFolder, recipes: list[str], names: Sequence[str | Entry], flags: Flags, overrides: Any
 ) -> Resolved[Config]:
     """Resolves the config saved in `folder` for training, and trusts all its code. `recipes` are the stored copies."""
-    saved = _saved_layer(folder)
+    saved = saved_layer(folder)
     layers = _read(names, flags, overrides)
     recipes = _needed_recipes(recipes, [saved, *layers])
     code = _code_of(folder, saved, layers, recipes)
@@ -59,7 +59,7 @@ def resolve_trained(
     trust_code: bool = False,
 ) -> Resolved[Config]:
     """Resolves a run's config to use its weights. Stored code runs only for `needed` sections, and only if trusted."""
-    saved = _saved_layer(folder)
+    saved = saved_layer(folder)
     layers = [from_object(beneath or {}), *_read(names, flags, overrides)]
     if not has_own_model(folder) and _is_registered(last_given([saved], "model", "attention")):
         layers.insert(0, from_object({"model": {"attention": "auto"}}))  # All back ends give the same result.
@@ -80,14 +80,14 @@ def require_trusted_configs(names: Sequence[str], trust_code: bool) -> None:
         with contextlib.suppress(ConfigError):  # Reported with the other faults of the config.
             found.append(files.find(name))
     for file in filter(files.is_stored, found):
-        StoredCode(Path(file).parent, code_references(_stored_layer(file))).require_trust(trust_code)
+        StoredCode(Path(file).parent, code_references(stored_layer(file))).require_trust(trust_code)
 
 
 def resolve_without_stored_code(names: Sequence[str], flags: Flags) -> Resolved[Config]:
     """Resolves a config for --help without running stored code: a stored config's classes get stand-ins."""
     layers = []
     for file in map(files.find, names):
-        layers += [_stored_layer(file)] if files.is_stored(file) else files.read(file)
+        layers += [stored_layer(file)] if files.is_stored(file) else files.read(file)
     for index, layer in enumerate(layers):
         if files.is_stored(layer.source.file or ""):
             layers[index] = _with_stand_ins(layer, (), [])
@@ -96,18 +96,6 @@ def resolve_without_stored_code(names: Sequence[str], flags: Flags) -> Resolved[
             if _is_registered(last_given([layers[index]], "model", "attention")):
                 del layers[index].value["model"].value["attention"]
     return resolve(layers, flags, saved=bool(layers) and files.is_stored(layers[0].source.file or ""))
-
-
-def _stored_layer(file: str) -> Entry:
-    if "extends" in (layer := files.read_one(file)).value:
-        raise ConfigError(f"{layer.value['extends'].source}: a run's own config is whole. Remove `extends`.")
-    return layer
-
-
-def _saved_layer(folder: RunFolder) -> Entry:
-    folder.saved_config()  # Raises a clear error if the file is damaged.
-    restore_family(folder.record().family)
-    return _stored_layer(folder.config_file())
 
 
 def _read(names: Sequence[str | Entry], flags: Flags, overrides: Any) -> list[Entry]:

@@ -1,14 +1,29 @@
 """The settings of the loop, of evaluation and of the built-in hooks."""
 
+import collections
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from easylaunch.config.fields import Bounds, Execution, OneOf, Settings, Tunable, Verbatim
-from easylaunch.config.units import Count, Duration, NonNegative, PathText, Pattern, ShareBelowOne, Size
+from easylaunch.config.fields import Bounds, Convert, Execution, OneOf, Settings, Tunable, Verbatim
+from easylaunch.config.units import Count, Duration, NonNegative, PathText, Pattern, ShareBelowOne, Size, TokenCount
+from easylaunch.data.batch_sizes import BatchSizes
+from easylaunch.data.settings import Location
 
 if TYPE_CHECKING:
     from easylaunch.context import Context
+
+
+def _steps(value: int | str) -> int | str:
+    """Checks a range of steps, or a count."""
+    found = re.fullmatch(r"([1-9]\d*)(?:\s*[-–]\s*([1-9]\d*))?", str(value).strip())
+    if not found or int(found[2] or found[1]) < int(found[1]):
+        raise ValueError("is not a count or a range of steps. Write 50 or 1201-1250")
+    return f"{found[1]}-{found[2]}" if found[2] else int(found[1])
+
+
+Steps = Annotated[int | str, Convert("range", _steps)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,24 +33,49 @@ class Train(Settings):
     steps: Tunable[Annotated[Count | None, OneOf("length")]] = None
     """Optimizer steps in the run. The data repeats if it runs out."""
     epochs: Tunable[Annotated[Count | Annotated[float, Bounds(above=0)] | None, OneOf("length")]] = None
-    """Passes over the data, in place of steps. If neither is set, one epoch."""
+    """Passes over the data, in place of steps. If no length is set, one epoch."""
+    tokens: Tunable[Annotated[TokenCount | None, OneOf("length")]] = None
+    """Tokens in the run, as in 2e9 or 2B, in place of steps. A row counts at its full length."""
     batch_size: Count = 8
     """Rows in each update, over all devices."""
+    batch_ramp: dict[Count, Count] = field(default_factory=dict)
+    """Smaller batch sizes for the start, by the last step of each: 100=8 300=16. Each size is compiled once."""
+    skip_batches: Tunable[tuple[Steps, ...]] = ()
+    """Passes over the batches that these steps would get, as in 1201-1250. For a branch or a rewind, also a count."""
     micro_batch_size: Execution[Count | Literal["auto"]] = "auto"
     """Rows that a device computes at once; gradients accumulate over the rest. auto: the fastest that fits."""
     memory_limit: Execution[Size | None] = None
     """The most memory that a step may use on each device. By default all of an accelerator's, and no limit on a CPU."""
     freeze: tuple[Pattern, ...] = ()
     """Patterns of the names of the weights to freeze."""
-    fork_from: PathText | None = None
-    """RUN, RUN@STEP or RUN@best: the weights and optimizer state to start from."""
+    branch_from: Annotated[PathText | None, OneOf("start")] = None
+    """RUN, RUN@STEP or RUN@best: goes on from there in a new folder, with its settings, step and place in the data."""
+    fork_from: Annotated[PathText | None, OneOf("start")] = None
+    """RUN, RUN@STEP or RUN@best: starts a run at step 0, with that checkpoint's weights and optimizer state."""
     time_limit: Execution[Duration | None] = None
     """Save and exit with status 75 this long after the command starts."""
     deterministic: Execution[bool] = False
     """Use only GPU operations whose results repeat bit for bit, and choose no attention kernel by timing it."""
 
     def derived(self) -> dict[str, Any]:
-        return {"epochs": 1} if self.steps is None else {}
+        return {"epochs": 1} if self.steps is None and self.tokens is None else {}
+
+    @property
+    def batch_sizes(self) -> BatchSizes:
+        skips = collections.Counter[int]()
+        for first, last in (map(int, steps.split("-")) for steps in map(str, self.skip_batches) if "-" in steps):
+            skips[first - 1] += last - first + 1
+        return BatchSizes(self.batch_size, self.batch_ramp, skips)
+
+    def planned_steps(self, row_length: int | None) -> int | None:
+        """The steps of a run that starts at step 0. None if they depend on the size of the data."""
+        if self.tokens and row_length:
+            return self.batch_sizes.step_with_rows(int(self.tokens) / row_length)
+        return self.steps
+
+    def problems(self) -> Iterator[str]:
+        if (largest := max(self.batch_ramp.values(), default=0)) > self.batch_size:
+            yield f"batch_ramp has the size {largest}, above batch_size {self.batch_size}, which it ramps up to."
 
     def batch_problems(self, devices: int, exact: bool = True) -> Iterator[str]:
         """Yields errors if the batch does not divide over `devices`. Unless `exact`, the run may have a multiple."""
@@ -46,6 +86,8 @@ class Train(Settings):
         elif exact and isinstance(micro, int) and micro < rows and rows % micro:
             sizes = ", ".join(str(size) for size in range(1, rows + 1) if rows % size == 0)
             yield f"train.micro_batch_size {micro} does not divide a device's {rows} rows. Use one of {sizes}."
+        for size in [size for size in self.batch_ramp.values() if size % devices]:
+            yield f"train.batch_ramp has the size {size}, which does not divide over {devices} devices. Change it."
 
     def micro_batches(self, devices: int) -> int:
         rows = self.batch_size // devices
@@ -60,6 +102,12 @@ class Eval(Settings):
     """Steps between evaluations."""
     max_batches: Count | None = None
     """Evaluate only a sample of this many batches, the same each time. By default, all of the data."""
+    sets: dict[str, Location | tuple[Location, ...]] = field(default_factory=dict)
+    """More evaluation data, by name: wiki=wiki.jsonl. Each is read as data.eval_path is, and gives eval/loss/NAME."""
+
+    def problems(self) -> Iterator[str]:
+        for name in [name for name in self.sets if not re.fullmatch(r"[\w-]+", name)]:
+            yield f"sets has the name {name!r}, which goes into metrics. Use letters, digits, - and _."
 
 
 @dataclass(frozen=True, kw_only=True)

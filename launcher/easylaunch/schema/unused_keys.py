@@ -6,6 +6,7 @@ from typing import Any
 
 from easylaunch.config.merge import Resolved
 from easylaunch.config.tree import dotted, settings
+from easylaunch.data.files.formats import ID_ENDINGS, ending_of
 from easylaunch.data.files.locations import is_hub_dataset
 from easylaunch.data.mixture.settings import Mix
 from easylaunch.data.settings import Files
@@ -26,6 +27,8 @@ def _of_files(data: Files, at: str) -> Iterator[tuple[bool, str, str]]:
     yield not on_hub, f"{at}subset {at}revision", "the data is not a hub data set"
     is_one_file = all(os.path.isfile(path) and not path.endswith(".zip") for path in paths if isinstance(path, str))
     yield is_one_file and not any(isinstance(path, dict) for path in paths), f"{at}split", "the data has no splits"
+    has_no_ids = is_one_file and not any(isinstance(path, str) and ending_of(path) in ID_ENDINGS for path in paths)
+    yield has_no_ids, f"{at}ids_dtype {at}eos_id {at}bos_id", "the data is no .bin or .npy file"
     yield data.streaming, f"{at}cache_dir", "a stream has no cache"
 
 
@@ -40,7 +43,11 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     for at, source in (sources or {"data.": data}).items():
         if isinstance(source, Files):
             yield from _of_files(source, at)
-    yield not getattr(data, "evaluates", True), "eval.every eval.max_batches", "nothing is held out"
+    if isinstance(data, Mix):
+        stages = [step for step in data.weights_by_step() if step]
+        is_late = bool(stages and config.train.steps and min(stages) >= config.train.steps)
+        yield is_late, "data.stages", "the run ends before the first stage"
+    yield not config.evaluates, "eval.every eval.max_batches", "nothing is held out"
     yield isinstance(config.objective, DPO), "model.dropout lora.dropout", "DPO scores both of its models without it"
     yield not config.lora.rank, "lora.alpha", "lora.rank is 0"
     is_pretrained = isinstance(model, Network) and bool(model.pretrained) and not getattr(model, "parts", None)
@@ -63,7 +70,7 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield isinstance(optimizer, SGD | Adafactor) and not optimizer.b1, "optimizer.state_dtype", "there is no momentum"
     yield not getattr(optimizer, "weight_decay", True), "optimizer.no_decay", "nothing decays"
     is_flat = isinstance(config.scheduler, Constant) or getattr(config.scheduler, "decay_ratio", None) == 0
-    yield is_flat, "scheduler.min_lr_factor", "the learning rate does not decay"
+    yield is_flat, "scheduler.min_lr_factor scheduler.decay_steps", "the learning rate does not decay"
     keeps_one = config.checkpoint.keep == 1 and not (config.checkpoint.keep_best or config.checkpoint.keep_every)
     yield keeps_one, "checkpoint.weights_only", "only the newest is kept, and that stays whole"
 

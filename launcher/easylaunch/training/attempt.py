@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import os
 import secrets
+import shlex
 import threading
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -42,6 +43,7 @@ from easylaunch.runs.record import RunRecord
 from easylaunch.runs.sources import Sources
 from easylaunch.schema.config import Config
 from easylaunch.schema.derived import with_declared_defaults, with_stored_defaults
+from easylaunch.training.branching import check_skips_lie_ahead, check_tokenizer, checked_changes, with_skipped_range
 from easylaunch.training.continuity import (
     check_changes,
     check_content,
@@ -53,6 +55,7 @@ from easylaunch.training.continuity import (
 
 _PER_PROCESS = ("submit.", "train.time_limit")
 """Keys that set where and for how long a process runs. They do not affect the run itself."""
+_INHERITED_BY_A_BRANCH = ("base", "forked_from", "new_weights", "unused_base_weights", "chat_tokens", "end_of_turn")
 
 
 @dataclass
@@ -89,13 +92,21 @@ class RunAttempt:
 
     @classmethod
     def open(
-        cls, folder: RunFolder, resolved: Resolved[Config], *, overwrite: bool, resuming: bool, verb: str = "resume"
+        cls,
+        folder: RunFolder,
+        resolved: Resolved[Config],
+        *,
+        overwrite: bool,
+        resuming: bool,
+        verb: str = "resume",
+        rewind_to: str | None = None,
     ) -> "RunAttempt":
         """Inspects the folder, and decides whether to resume its run, start a new one or raise an error.
 
         `verb` is the command that the error suggests for continuing with changed settings.
         """
         record = stored_record(folder)
+        resolved = with_skipped_range(resolved, folder, rewind_to)
         attempt = cls(folder, resolved, resolved, Sources(resolved, folder), record, overwrite)
         if record is None:
             attempt.start_fresh()
@@ -120,6 +131,9 @@ class RunAttempt:
         if starts_again:
             attempt.start_fresh()
         check_changes(folder, attempt.changes, resuming, verb)
+        if rewind_to is not None:
+            attempt._rewind(rewind_to)
+        check_skips_lie_ahead(attempt.changes, max(attempt.steps, default=0))
         return attempt
 
     def _repeats_stored_run(self) -> bool:
@@ -150,7 +164,8 @@ class RunAttempt:
 
     def start_fresh(self) -> None:
         """Makes this a new run, in place of any stored one."""
-        check_tokenizer_early(self.as_given.config.data, self.as_given.config.model)
+        if not self.as_given.config.train.branch_from:
+            check_tokenizer_early(self.as_given.config.data, self.as_given.config.model)
         self.resolved = self.as_given
         self._forget_stored_run()
 
@@ -160,7 +175,8 @@ class RunAttempt:
         self.steps = []
         self.damaged = []
         self.may_start_fresh = self.lost_config = False
-        vars(self).pop("fork", None)  # Clears the cached property.
+        for name in ("fork", "trunk", "changes_from_trunk"):  # Clears the cached properties.
+            vars(self).pop(name, None)
 
     def has_same_inputs(self, context: Context) -> bool:
         """Whether the data, and for an overwrite the starting weights, are the same as the stored run's.
@@ -168,17 +184,16 @@ class RunAttempt:
         `context` must not be pinned to the stored run's tokenizer or base model.
         """
         record = self.stored or RunRecord()
-        reference = self.resolved.config.train.fork_from
+        train = self.resolved.config.train
         is_same = self._content(context) == record.content
         if self.overwrite:
             base = context.local_main_first(lambda: context.pretrained and context.pretrained.digest)
             is_same &= base == (record.base or {}).get("digest")
-            if reference:
-                fork = index.find_checkpoint(reference)
-                is_same &= f"{fork.folder.location}@{fork.step}" == record.forked_from
+            for reference, recorded in ((train.fork_from, record.forked_from), (train.branch_from, record.trunk)):
+                is_same &= not reference or index.find_checkpoint(reference).reference == recorded
         return all(context.hosts.all_gather_object("inputs", is_same))
 
-    def rewind(self, which: str) -> None:
+    def _rewind(self, which: str) -> None:
         """Rewinds the run to a step, or to "best". Repeating the same command resumes, and does not rewind again."""
         assert self.previous is not None
         self.rewound_to = which
@@ -199,12 +214,15 @@ class RunAttempt:
     @property
     def is_finished(self) -> bool:
         previous = self.previous or RunRecord()
-        reopened = self.changed("train.steps", "train.epochs")
+        reopened = self.changed("train.steps", "train.epochs", "train.tokens")
         reopened |= self.changed("hooks.") and previous.step < (previous.total_steps or 0)
         return previous.status == "finished" and not (reopened or self.later_steps or self.lost_config)
 
     def changed(self, *prefixes: str) -> bool:
         return any(change.key.startswith(prefixes) for change in self.changes)
+
+    def changed_since_checkpoint(self, *prefixes: str) -> bool:
+        return self.changed(*prefixes) or any(change.key.startswith(prefixes) for change in self.changes_from_trunk)
 
     @property
     def reopened_at(self) -> int | None:
@@ -215,6 +233,34 @@ class RunAttempt:
 
     def checkpoint(self) -> index.CheckpointRef | None:
         return index.CheckpointRef(self.folder, self.steps[-1]) if self.steps else None
+
+    @property
+    def first_step(self) -> int:
+        """The step that the run began at, which is 0 unless it is a branch."""
+        return self.trunk.step if self.trunk else (self.previous or RunRecord()).first_step
+
+    def resumed_from(self) -> index.CheckpointRef | None:
+        return self.checkpoint() or self.trunk
+
+    @cached_property
+    def trunk(self) -> index.CheckpointRef | None:
+        """The checkpoint that a branch goes on from, until it has one of its own. A restart uses the same one."""
+        reference = self.resolved.config.train.branch_from
+        if self.steps or not reference:
+            return None
+        trunk = index.find_checkpoint((self.previous and self.previous.trunk) or reference)
+        if trunk.folder.real_location == self.folder.real_location:
+            advice = f"Give another --run-dir, or rewind it with `easylaunch resume {shlex.quote(trunk.reference)}`."
+            raise RunError(f"train.branch_from names the run's own folder, {self.folder}. {advice}")
+        return trunk
+
+    @cached_property
+    def changes_from_trunk(self) -> list[Change]:
+        if self.trunk is None:
+            return []
+        changes = checked_changes(self.trunk, found_changes(self.trunk.folder, self.resolved.config))
+        check_skips_lie_ahead(changes, self.trunk.step)
+        return changes
 
     def skip_damaged(self, error: index.Damaged) -> bool:
         """Skips a damaged checkpoint.
@@ -235,6 +281,8 @@ class RunAttempt:
     def fork(self) -> index.CheckpointRef | None:
         """The checkpoint that the run forks from. A restart uses the same one, even if newer ones exist by then."""
         fork = index.forked_checkpoint(self.folder) if self.previous else None
+        if fork is None and self.trunk:
+            fork = index.forked_checkpoint(self.trunk.folder)
         if fork is None and (reference := self.resolved.config.train.fork_from):
             fork = index.find_checkpoint(reference)
         if fork and fork.folder.real_location == self.folder.real_location:
@@ -255,6 +303,8 @@ class RunAttempt:
     def identify_data(self, context: Context) -> None:
         self.content = self._content(context)
         check_content(self.folder, self.previous or RunRecord(), self.content, list(context.read_differently))
+        if not self.is_finished and self.trunk:
+            check_tokenizer(self.trunk, self.content)
 
     def config_text(self) -> str:
         return to_toml(self.resolved, without=("run_dir", "distributed"), file_name=self.sources.name)
@@ -310,8 +360,15 @@ class RunAttempt:
         for name in ownership.unfinished_writes(folder):
             folder.remove(name)
 
+    def _new_record(self) -> RunRecord:
+        if self.trunk is None:
+            return RunRecord(id=secrets.token_hex(6))
+        of_trunk = self.trunk.folder.record()
+        inherited = {name: getattr(of_trunk, name) for name in _INHERITED_BY_A_BRANCH}
+        return RunRecord(id=secrets.token_hex(6), trunk=self.trunk.reference, **inherited)
+
     def _starting_record(self, context: Context, step: int) -> RunRecord:
-        record = (self.previous or RunRecord(id=secrets.token_hex(6))).updated_with(context.record)
+        record = (self.previous or self._new_record()).updated_with(context.record)
         record.status = "running"
         record.step = step
         record.error = None
@@ -325,8 +382,8 @@ class RunAttempt:
         if self.steps and self._revises():
             record.revised, record.rewound_to = True, None
         record.rewound_to = self.rewound_to or record.rewound_to
-        if not self.steps and not record.forked_from and (fork := self.fork):
-            record.forked_from = f"{fork.folder.location}@{fork.step}"
+        if not self.resumed_from() and not record.forked_from and (fork := self.fork):
+            record.forked_from = fork.reference
         if base := context.opened_pretrained:  # A run that resumes without opening its base keeps the old record.
             is_same = getattr(context.config.data, "tokenizer", base.tokenizer) == base.tokenizer
             record.base = (

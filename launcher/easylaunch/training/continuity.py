@@ -12,6 +12,7 @@ from easylaunch.errors import RunError
 from easylaunch.runs.folder import INPUTS, OUTPUTS, RECORD, RunFolder
 from easylaunch.runs.metrics import recent_metrics
 from easylaunch.runs.record import RunRecord
+from easylaunch.training.branching import can_branch
 
 
 def stored_record(folder: RunFolder) -> RunRecord | None:
@@ -25,15 +26,13 @@ def stored_record(folder: RunFolder) -> RunRecord | None:
 
 def has_trained(folder: RunFolder, record: RunRecord) -> bool:
     """Whether the run has made any progress that replacing it would lose."""
-    return bool(record.step or saved_steps(folder) or recent_metrics(folder).get("step"))
+    return bool(record.step > record.first_step or saved_steps(folder) or recent_metrics(folder).get("step"))
 
 
 def found_changes(folder: RunFolder, config: Any) -> list[Change]:
-    """The differences between the run's saved config and `config`, including hooks that were removed."""
-    saved = folder.saved_config()
-    found = [change for change in changes(saved, config) if change.key.split(".")[0] not in ("run_dir", "distributed")]
-    gone = {name: hook for name, hook in saved.get("hooks", {}).items() if name not in config.hooks}
-    return found + [Change(f"hooks.{name}.type", one.get("type"), "none", Role.EXECUTION) for name, one in gone.items()]
+    """The differences between the run's saved config and `config`."""
+    found = changes(folder.saved_config(), config)
+    return [change for change in found if change.key.split(".")[0] not in ("run_dir", "distributed")]
 
 
 def is_defining(change: Change) -> bool:
@@ -46,19 +45,24 @@ def check_changes(folder: RunFolder, found: list[Change], resuming: bool, verb: 
     fixed = [change for change in defining if change.role is Role.FIXED]
     run = shlex.quote(str(folder))
     shapes_caveat = ", if their shapes stay" if any(change.key.startswith("model.") for change in fixed) else ""
+    is_branchable = all(map(can_branch, fixed))
     if fixed and resuming:
         lines = ["These settings cannot change within a run:", *(f"  {change}" for change in fixed)]
-        lines.append(f"To start a new run from its weights{shapes_caveat}, train with --train.fork_from {run}.")
+        if is_branchable:
+            lines.append(f"To go on with them in a new folder, train with --train.branch_from {run}.")
+        else:
+            lines.append(f"To start a new run from its weights{shapes_caveat}, train with --train.fork_from {run}.")
         raise RunError("\n".join(lines))
     if defining and not resuming:
         flags = " ".join(_flag(change) for change in defining)
         if folder.record().status == "finished" and "--train." not in flags:
             flags += " --train.steps MORE"
-        offer = (
-            f"  to start from its weights: --train.fork_from {run}, with another --run-dir{shapes_caveat}"
-            if fixed
-            else f"  to go on with the change:  easylaunch {verb} {run} {flags}"
-        )
+        if not fixed:
+            offer = f"  to go on with the change:  easylaunch {verb} {run} {flags}"
+        elif is_branchable:
+            offer = f"  to go on with the change:  --train.branch_from {run}, with another --run-dir"
+        else:
+            offer = f"  to start from its weights: --train.fork_from {run}, with another --run-dir{shapes_caveat}"
         lines = [
             f"{folder} holds a run with other settings:",
             *(f"  {change}" for change in defining),
@@ -85,7 +89,8 @@ def check_content(folder: RunFolder, record: RunRecord, found: dict[str, str], r
         return
     fault = f"{' and '.join(dict.fromkeys(changed))}: the content is not what {folder} was trained on"
     run = shlex.quote(str(folder))
-    advice = f"start anew: in another --run-dir (--train.fork_from {run} keeps the weights), or with --overwrite."
+    start = "fork_from {} keeps the weights" if "data.tokenizer" in changed else "branch_from {} keeps the progress"
+    advice = f"start anew: in another --run-dir (--train.{start.format(run)}), or with --overwrite."
     if reading_changes and record.attempt is None:
         lines = [f"{fault}, since the files are read differently now:", *(f"  {one}" for one in reading_changes[:8])]
         raise RunError("\n".join([*lines, f"List the files that it was trained on in data.path, or {advice}"]))

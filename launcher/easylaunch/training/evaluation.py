@@ -1,18 +1,24 @@
 """Evaluation: the objective's sums and counts over the held-out rows, divided once at the end."""
 
 import collections
+import functools
 import hashlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from easylaunch.build.compiling import Compiler, Program
-from easylaunch.build.step import micro_batches
+from easylaunch.build.step import micro_batch_count, micro_batch_size
 from easylaunch.build.tally import with_perplexity
 from easylaunch.context import Context
 from easylaunch.data.batches import evaluation_batches
-from easylaunch.data.rows import Rows, sampled_digest
+from easylaunch.data.rows import Data, Rows, sampled_digest
+from easylaunch.data.text.tokenizer import Tokenizer
+from easylaunch.data.text.vocabulary import is_tokenizer_known
+from easylaunch.generation.text import byte_lengths
 from easylaunch.models.layout import Layout, Weights, shardings
 from easylaunch.models.reports import metrics as layer_metrics
 from easylaunch.objectives.terms import Objective, Terms, means, reports, terms, totals
@@ -28,21 +34,28 @@ class Evaluator:
         compiler: Compiler,
         objective: Objective,
         layout: Layout,
-        sources: dict[str, Rows],
+        data: Data,
         *,
         batch_size: int,
-        micro_batches: int,
+        micro_batch_size: int,
         max_batches: int | None,
+        tokenizer: Tokenizer | None,
     ) -> None:
-        """`sources` holds the evaluation rows by source name. For data that is not a mix, the only name is ""."""
+        """`tokenizer` is the one that made the rows' ids, if that is known."""
 
         def micro_batch_terms(weights: Weights, rows: dict[str, Any]) -> tuple[None, Terms]:
             return None, terms(objective, layout.model(weights), rows)
 
         def evaluate(batch: dict[str, Any], weights: Weights) -> Terms:
-            return accumulate(micro_batch_terms, weights, batch, layout.mesh, micro_batches)[1]
+            count = micro_batch_count(batch, layout.mesh, micro_batch_size)
+            return accumulate(micro_batch_terms, weights, batch, layout.mesh, count)[1]
 
-        self.sources, self._max_batches = sources, max_batches
+        self.sources = sources = data.eval_sources
+        """The evaluation rows, by the name of their source or set. The name is "" for data that is no mix."""
+        self._unprepared = sources
+        self._pooled = [name for name in sources if data.eval is None or name not in data.eval_sets]
+        """The names whose rows make up eval/loss."""
+        self._max_batches, self._tokenizer = max_batches, tokenizer
         self._feed = Feed(layout.mesh, batch_size)
         self._placement = shardings(layout.shapes)
         placements = self._feed.sharding, self._placement
@@ -85,26 +98,49 @@ class Evaluator:
                     collect(RUN_AHEAD)
                     advance(1)
         collect(0)
-        total = _added(*by_name.values())
+        total = _added(*(by_name[name] for name in self._pooled))
         metrics = means(total) | totals(total) | layer_metrics(reports(total))
         by_source = {f"loss/{name}": means(sums)["loss"] for name, sums in by_name.items() if name}
-        return with_perplexity({"loss": metrics["loss"], **metrics, **by_source})
+        metrics = with_perplexity({"loss": metrics["loss"], **metrics, **by_source})
+        if "perplexity" in metrics and (sizes := self._trained_bytes):
+            groups = {"bits_per_byte": self._pooled} | {f"bits_per_byte/{name}": [name] for name in by_name if name}
+            for key, names in groups.items():
+                nats = sum(means(by_name[name])["loss"] * totals(by_name[name])["tokens"] for name in names)
+                metrics[key] = nats / math.log(2) / sum(sizes[name] for name in names)
+        return metrics
+
+    @functools.cached_property
+    def _trained_bytes(self) -> dict[str, int] | None:
+        """The bytes of text that each source's trained tokens stand for. None if some have none, or are unknown."""
+        if self._tokenizer is None:
+            return None
+        sizes = {}
+        for name, rows in self._unprepared.items():
+            counts = np.zeros(self._tokenizer.size, np.int64)
+            for batch in evaluation_batches(rows, self._feed.batch_size, self._max_batches):
+                if not {"targets", "mask"} <= batch.keys() or batch["targets"].max() >= len(counts):
+                    return None
+                np.add.at(counts, batch["targets"][batch["mask"] != 0], 1)
+            ids = np.flatnonzero(counts)
+            sizes[name] = int(counts[ids] @ byte_lengths(self._tokenizer, ids.tolist()))
+        return sizes if all(sizes.values()) else None
 
 
 def _added(*parts: Terms) -> Terms:
     return dict(jax.tree.map(lambda *values: sum(values), *parts))
 
 
-def build_evaluator(context: Context, compiler: Compiler, objective: Any, sources: dict[str, Rows]) -> Evaluator | None:
-    if not sources:
+def build_evaluator(context: Context, compiler: Compiler, objective: Any, data: Data) -> Evaluator | None:
+    if not data.eval_sources:
         return None
     train = context.config.train
     return Evaluator(
         compiler,
         objective,
         context.layout,
-        sources,
+        data,
         batch_size=train.batch_size,
-        micro_batches=micro_batches(context),
+        micro_batch_size=micro_batch_size(context),
         max_batches=context.config.eval.max_batches,
+        tokenizer=context.tokenizer if is_tokenizer_known(context) else None,
     )

@@ -22,9 +22,9 @@ class History:
 
 
 def read_history(attempt: RunAttempt, step: int, evaluator: Evaluator | None) -> History:
-    record = attempt.previous or RunRecord()
+    record = attempt.previous or (attempt.trunk.folder.record() if attempt.trunk else RunRecord())
     latest, at_step = Line(), Line()
-    ranking = Ranking(evaluation_starts(record))
+    ranking = Ranking.by_settings(record, vars(attempt.resolved.config.checkpoint))
     saved_steps = set(attempt.steps)
     if attempt.previous:
         for line in read_metrics(attempt.folder, until=step):
@@ -34,7 +34,7 @@ def read_history(attempt: RunAttempt, step: int, evaluator: Evaluator | None) ->
                 at_step |= line
     evaluations = record.evaluations
     if evaluator:
-        from_step = step + 1 if "eval/loss" in at_step else step
+        from_step = step + 1 if "eval/loss" in at_step or attempt.trunk else step
         # Only a record of version 0.1 has no digest, and that version took the first batches, not a sample.
         has_changed = attempt.changed("data.", "eval.max_batches") or bool(attempt.resolved.config.eval.max_batches)
         evaluations = with_evaluation(record, evaluator.digest, from_step, has_changed)

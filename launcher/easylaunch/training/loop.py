@@ -23,13 +23,14 @@ class Fetched(NamedTuple):
 def train_loop(run: Run, loader: Loader, step: Program, optimizer_shapes: Any) -> None:
     context = run.context
     edits_batches = any(hasattr(run.hooks[name], "on_step_start") for name in context.config.hooks)
-    feed = Feed(context.mesh, loader.batch_size)
+    feeds = {size: Feed(context.mesh, size) for size in loader.sizes.distinct}
 
     def fetch(cursor: int) -> Fetched:
+        feed = feeds[loader.sizes.at(run.step)]
         with run.clock.timing("data"):
             # A hook that edits batches sees the global batch on every host, so its result cannot depend on the number
             # of hosts.
-            batch, next_cursor = loader.batch(cursor, None if edits_batches else feed.rows)
+            batch, next_cursor = loader.batch(cursor, None if edits_batches else feed.rows, run.step)
             return Fetched(cursor, next_cursor, batch, batch if edits_batches else feed(batch))
 
     fetched = None
@@ -43,7 +44,7 @@ def train_loop(run: Run, loader: Loader, step: Program, optimizer_shapes: Any) -
             run.metrics = {}
             run.rate = context.schedule(run.step)
             run.emit("on_step_start")
-            batch = feed(run.batch) if edits_batches else fetched.on_devices
+            batch = feeds[loader.sizes.at(run.step)](run.batch) if edits_batches else fetched.on_devices
             state = _donatable_state(run, optimizer_shapes, step_outputs) if context.config.hooks else run.state
             weights, optimizer, buffers, outcome = step(batch, *step_arguments(state, context.seed, run.rate))
             run.state = state.replace(

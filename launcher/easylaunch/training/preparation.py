@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
 import io
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 
 from easylaunch.build.compiling import Compiler, Program
-from easylaunch.build.step import micro_batches
+from easylaunch.build.step import micro_batch_count, micro_batch_size
 from easylaunch.context import Context
 from easylaunch.data.batches import evaluation_batches
 from easylaunch.data.mixture.rows import Mixture
@@ -56,7 +57,7 @@ class Preparation:
         objective: Any,
         layout: Layout,
         batch_size: int,
-        micro_batches: int,
+        micro_batch_size: int,
         log: Log,
         hosts: Hosts,
     ) -> None:
@@ -66,10 +67,11 @@ class Preparation:
                 weights,
                 batch,
                 layout.mesh,
-                micro_batches,
+                micro_batch_count(batch, layout.mesh, micro_batch_size),
             )
 
-        self._feed = Feed(layout.mesh, batch_size)
+        self._feed_of = functools.cache(functools.partial(Feed, layout.mesh))
+        self._feed = self._feed_of(batch_size)
         self._batch_size = batch_size
         self._log = log
         placements = self._feed.sharding, shardings(layout.shapes)
@@ -78,16 +80,16 @@ class Preparation:
         self._hosts = hosts
         self.unsaved: dict[str, Batch] = {}
 
-    def for_each_batch(self, weights: Weights) -> Callable[[Batch], Batch]:
-        """Returns a function that prepares one batch on demand."""
-        return lambda batch: self._launch({"valid": np.ones(self._batch_size, bool)} | batch, weights)
+    def for_each_batch(self, weights: Weights) -> Callable[[Batch, int], Batch]:
+        """Returns a function that prepares one batch on demand, given this host's rows and the whole batch's size."""
+        return lambda batch, size: self._launch({"valid": np.ones(size, bool)} | batch, size, weights)
 
     def __call__(self, rows: Any, weights: Callable[[], Weights], folder: RunFolder | None) -> Any:
         if isinstance(rows, Mixture):
             return rows.of({name: self(source, weights, folder) for name, source in rows.sources.items()})
         if self.prepares_each_batch:
             prepare = self.for_each_batch(weights())
-            return PreparedRows(rows, lambda _, batch: prepare(batch))
+            return PreparedRows(rows, lambda _, batch: prepare(batch, self._batch_size))
         name = f"{PREPARED}/{_digest(rows)[:32]}.npz"
         values = _read_cached(folder, name) if folder else None
         # The pass is collective: if any process lacks the cached results, all recompute them.
@@ -105,15 +107,15 @@ class Preparation:
             except OSError as error:
                 raise RunError(f"{folder}/{name} cannot be written: {error.strerror}. Make room.") from None
 
-    def _launch(self, batch: Batch, weights: Weights) -> Batch:
-        return dict(self._program(self._feed(batch), weights))
+    def _launch(self, batch: Batch, size: int, weights: Weights) -> Batch:
+        return dict(self._program(self._feed_of(size)(batch), weights))
 
     def _prepare_all(self, rows: Rows, weights: Weights) -> Batch:
         done = []
         in_flight = collections.deque[Batch]()
         with self._log.task("Preparing the objective", len(rows)) as advance:
             for batch in evaluation_batches(rows, self._batch_size, None, self._feed.rows):
-                in_flight.append(self._launch(batch, weights))
+                in_flight.append(self._launch(batch, self._batch_size, weights))
                 if len(in_flight) > RUN_AHEAD:
                     done.append(jax.device_get(in_flight.popleft()))
                 advance(self._batch_size)
@@ -141,5 +143,5 @@ def build_preparation(context: Context, compiler: Compiler, objective: Any) -> P
         return None
     train = context.config.train
     return Preparation(
-        compiler, objective, context.layout, train.batch_size, micro_batches(context), context.log, context.hosts
+        compiler, objective, context.layout, train.batch_size, micro_batch_size(context), context.log, context.hosts
     )

@@ -82,7 +82,7 @@ class Run:
 
     @property
     def hook_state(self) -> dict[str, Any]:
-        """The calling hook's state, saved in checkpoints: numbers, text, arrays, and lists and dicts of them."""
+        """The calling hook's state, saved in checkpoints: numbers, text, arrays, and containers of them."""
         return self.state.hooks.setdefault(self._hook, {})
 
     def stop(self, reason: str = "") -> None:

@@ -1,5 +1,7 @@
 """The summary and the notices that are logged when a run starts."""
 
+from easylaunch.checkpoint.index import CheckpointRef
+from easylaunch.config.identity import Change
 from easylaunch.config.tree import dotted, settings
 from easylaunch.context import Context
 from easylaunch.data.batches import Loader
@@ -12,9 +14,10 @@ from easylaunch.reporting import figures
 from easylaunch.reporting.figures import count
 from easylaunch.training.attempt import RunAttempt
 from easylaunch.training.run import Run
+from easylaunch.training.seeking import Start
 
 
-def summary(context: Context, data: Data, loader: Loader, updater: Updater, folder: str) -> str:
+def summary(context: Context, data: Data, loader: Loader, start: Start, updater: Updater, folder: str) -> str:
     row_length = context.row_length
     config, mesh, layout = context.config, context.mesh, context.layout
     type_names = {dotted(one.key[:-1]): one.value.rsplit(":", 1)[-1] for one in settings(config) if one.picks_class}
@@ -26,14 +29,15 @@ def summary(context: Context, data: Data, loader: Loader, updater: Updater, fold
     ]
     active = f" ({layout.active_size:,} active for each token)" if layout.active_size < layout.size else ""
     trainable = f", of which {updater.size:,} train" if updater.size < layout.size else ""
-    rows = config.train.batch_size * context.total_steps
+    last_cursor = min(start.cursor + loader.sizes.consumed(start.step, context.total_steps), loader.limit)
     data_notes = [] if loader.is_iterable else [f"{len(data.train):,} rows"]
     for name, value in data.notes.items():
         data_notes.append(f"{value:,} {name}" if isinstance(value, int) else f"{name} {value}")
     batch = f"{config.train.batch_size} rows" + (f" × {row_length} tokens" if row_length else "")
-    tokens = f", up to {count(rows * row_length)} tokens" if row_length else ""
+    batch += "".join(f", {size} up to step {step:,}" for step, size in sorted(config.train.batch_ramp.items()))
+    tokens = f", up to {count(start.tokens_at(context.total_steps, loader, row_length))} tokens" if row_length else ""
     axes = " × ".join(f"{axis} {size}" for axis, size in in_use(mesh.shape).items())
-    epochs = "" if loader.is_iterable else f", {min(rows, loader.limit) / len(data.train):.3g} epochs"
+    epochs = "" if loader.is_iterable else f", {loader.epochs_at(int(last_cursor))['epoch']:.3g} epochs"
     processes = f", in {context.hosts.count} processes" if context.hosts.count > 1 else ""
     lines = {
         "run": folder,
@@ -62,6 +66,19 @@ def _warn_of_routing(context: Context) -> None:
         context.log.warning(f"{fault}. Set model.norm_topk_prob and model.top_k_first to false.")
 
 
+def _announce_branch(trunk: CheckpointRef, changes: list[Change], run: Run) -> None:
+    log, schedule = run.context.log, run.context.schedule
+    if trunk.caveat:
+        log.warning(trunk.caveat)
+    log.info(f"Branching from step {trunk.step} of {trunk.folder}{'' if changes else ', with no change'}.")
+    for change in changes:
+        log.info(f"Changed {change}")
+    run.rate = schedule(max(run.step - 1, 0))
+    old_lr, new_lr = figures.learning_rate(trunk.metadata()["next_rate"]), figures.learning_rate(schedule(run.step))
+    if old_lr != new_lr:
+        log.warning(f"The learning rate jumps from {old_lr} to {new_lr} at the branch.")
+
+
 def announce_start(attempt: RunAttempt, run: Run) -> None:
     """Logs what has changed since the last start. A resumed `run` also gets its learning rate and early stop back."""
     log, schedule, previous = run.context.log, run.context.schedule, attempt.previous
@@ -70,6 +87,11 @@ def announce_start(attempt: RunAttempt, run: Run) -> None:
         log.info(f"Changed {change}")
     for change_of_source in attempt.sources.changes(previous.sources if previous else {}):
         log.warning(change_of_source)
+    for step, batches in sorted(run.context.config.train.batch_sizes.skips.items()):
+        if step >= run.step:
+            log.info(f"After step {step}, {batches:,} batches are passed over.")
+    if attempt.trunk:
+        _announce_branch(attempt.trunk, attempt.changes_from_trunk, run)
     if (checkpoint := attempt.checkpoint()) is None or previous is None:
         return
     if (before := previous.devices.get("count")) not in (None, run.context.mesh.size):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import jax
@@ -23,7 +22,6 @@ from easylaunch.data.batches import Loader, repeat_warnings
 from easylaunch.data.iterable import blank
 from easylaunch.distributed.job import Job
 from easylaunch.distributed.voting import Vote
-from easylaunch.errors import ConfigError
 from easylaunch.hardware.machine import unused_accelerator_warning
 from easylaunch.hub import links
 from easylaunch.hub.base_values import save_base_values, save_untrained
@@ -36,6 +34,7 @@ from easylaunch.reporting.progress import Progress
 from easylaunch.reporting.sinks import Sinks
 from easylaunch.runs.folder import TENSORBOARD
 from easylaunch.training.attempt import RunAttempt
+from easylaunch.training.branching import copy_prepared
 from easylaunch.training.evaluation import build_evaluator
 from easylaunch.training.history import History, read_history
 from easylaunch.training.hooks.checkpointing import Checkpointing
@@ -50,6 +49,7 @@ from easylaunch.training.isolation import check_isolation
 from easylaunch.training.loop import step_arguments, train_loop
 from easylaunch.training.preparation import build_preparation
 from easylaunch.training.run import Run, check_hook
+from easylaunch.training.seeking import seek, total_steps
 from easylaunch.training.signals import Signals
 from easylaunch.training.sinks import open_sinks
 from easylaunch.training.summary import announce_start, summary
@@ -72,7 +72,7 @@ class Trainer:
         self.job = job
         self._stack = stack
         config = context.config
-        checkpoint = attempt.checkpoint()
+        checkpoint = attempt.resumed_from()
         fork = None if checkpoint else attempt.fork
 
         # The mesh. Choices that the run has made on the same devices are kept, so that a resume is exact.
@@ -85,7 +85,8 @@ class Trainer:
         }
         context.record.processes = context.hosts.count
         earlier = context.inherited.record
-        if checkpoint and earlier and earlier.devices == context.record.devices and not attempt.changed("model."):
+        has_changed = attempt.changed_since_checkpoint("model.", "train.batch_size")
+        if checkpoint and earlier and earlier.devices == context.record.devices and not has_changed:
             context.inherited.choices = earlier.choices
 
         # The data. Tokenizing and downloading may take hours, so the watchdog starts after them.
@@ -95,9 +96,13 @@ class Trainer:
                 context.local_main_first(lambda: context.pretrained and context.pretrained.digest)
         if job:
             stack.enter_context(job.watching(lambda: (clock.switches, context.log.advances)))
-        epochs = None if config.train.steps else config.train.epochs
-        self.loader = Loader(self.data.train, config.train.batch_size, config.seed, epochs)
-        context.total_steps = self._seek(checkpoint)
+        epochs = None if config.train.steps or config.train.tokens else config.train.epochs
+        self.loader = Loader(self.data.train, config.train.batch_sizes, config.seed, epochs)
+        metadata = self._on_all_hosts(checkpoint, checkpoint.metadata) if checkpoint else {}
+        self.start = seek(self.loader, context, attempt, metadata)
+        context.total_steps = total_steps(self.loader, context, attempt, self.start)
+        for warning in repeat_warnings(self.loader, context.total_steps, attempt.first_step):
+            context.log.warning(warning)
 
         # The model, schedule, optimizer, objective and step. They are built again if they do not fit in memory.
         if config.lora.rank:
@@ -118,14 +123,14 @@ class Trainer:
         context.record.total_steps, context.record.parameters = context.total_steps, context.layout.size
 
         # Evaluation, the objective's pass over the data, and the user's hooks.
-        self.evaluator = build_evaluator(context, self.compiler, self.objective, self.data.eval_sources)
+        self.evaluator = build_evaluator(context, self.compiler, self.objective, self.data)
         self.preparation = build_preparation(context, self.compiler, self.objective)
         self.user_hooks = {name: hook.create(context) for name, hook in config.hooks.items()}
         for name, hook in self.user_hooks.items():
             check_hook(name, hook)
-        check_hosts_agree(context, self.data, **attempt.content, fork=fork and fork.step)
+        check_hosts_agree(context, self.data, **attempt.content, fork=fork and fork.step, step=self.start.step)
         if job and not attempt.damaged:
-            context.log.info(summary(context, self.data, self.loader, self.updater, str(attempt.folder)))
+            context.log.info(summary(context, self.data, self.loader, self.start, self.updater, str(attempt.folder)))
 
         # The state. Only the `Run` refers to it, so that each step can reuse its memory.
         self.current_run = Run(context, self._state(checkpoint, fork), {}, attempt.folder.path, clock)
@@ -180,22 +185,6 @@ class Trainer:
                 checkpointing.rescue(run)
             raise
 
-    def _seek(self, checkpoint: CheckpointRef | None) -> int:
-        """Moves the loader to the checkpoint's place in the data. Returns the run's total steps."""
-        train = self.context.config.train
-        metadata = self._on_all_hosts(checkpoint, checkpoint.metadata) if checkpoint else {}
-        done = checkpoint.step if checkpoint else 0
-        cursor = metadata.get("cursor", 0)
-        self.loader.seek(metadata.get("bookmarks", {}))
-        total_steps = train.steps or done + self.loader.steps_left(cursor)
-        if total_steps < done or self.loader.limit < cursor:
-            length = f"train.steps {train.steps}" if train.steps else f"train.epochs {train.epochs}"
-            advice = "Give more, or use train.fork_from."
-            raise ConfigError(f"{length} is less than the {done} steps that are done. {advice}")
-        for warning in repeat_warnings(self.loader, total_steps):
-            self.context.log.warning(warning)
-        return total_steps
-
     def _state(self, checkpoint: CheckpointRef | None, fork: CheckpointRef | None) -> State:
         if checkpoint is None:
             return starting_state(self.context, self.updater, fork)
@@ -225,6 +214,8 @@ class Trainer:
             return
         state = self.current_run.state
         folder = self.attempt.folder if self.attempt.previous else None
+        if self.attempt.trunk:
+            folder = self.attempt.trunk.folder
 
         @functools.cache
         def starting_weights() -> Weights:
@@ -239,17 +230,18 @@ class Trainer:
                 sources = evaluator.sources.items()
                 evaluator.sources = {name: prepare(rows, starting_weights, folder) for name, rows in sources}
             if self._prepares_each_batch:
-                self.loader = replace(self.loader, prepare=prepare.for_each_batch(starting_weights()))
+                self.loader.prepare = prepare.for_each_batch(starting_weights())
             else:
-                self.loader = replace(self.loader, rows=prepare(self.loader.rows, starting_weights, folder))
+                self.loader.rows = prepare(self.loader.rows, starting_weights, folder)
 
     def _trace(self) -> None:
         """Traces the step and the evaluation, so that errors in them show before the run folder is touched."""
         state, loader = self.current_run.state, self.loader
         # A hook with `on_step_start` may add arrays to the batch, so the step's inputs are not known yet.
-        if not any(hasattr(hook, "on_step_start") for hook in self.user_hooks.values()):
-            feed = Feed(self.context.mesh, loader.batch_size)
-            sample = feed(loader.batch(state.cursor if loader.is_iterable else 0, feed.rows)[0])
+        edits_batches = any(hasattr(hook, "on_step_start") for hook in self.user_hooks.values())
+        if not edits_batches and not self.current_run.finished:
+            feed = Feed(self.context.mesh, loader.sizes.at(state.step))
+            sample = feed(loader.batch(state.cursor, feed.rows, state.step)[0])
             self.step.trace(sample, *step_arguments(state, 0, 0))
             if self.updater.schedule.ignored:
                 self.context.log.warning("The optimizer does not use context.schedule, so the scheduler has no effect.")
@@ -264,9 +256,11 @@ class Trainer:
             # A reference that is computed for each batch needs the starting weights again at every resume.
             if self._prepares_each_batch or context.config.lora.rank:
                 links.keep_base(context, attempt.folder)
-            if base_weights:
+            if attempt.trunk:
+                copy_prepared(attempt.trunk.folder, attempt.folder)
+            elif base_weights:
                 save_base_values(context, base_weights, attempt.folder)
-            elif attempt.fork and step == 0:
+            elif step == 0 and attempt.fork:
                 save_untrained(PretrainedRun(attempt.fork, attempt.fork.folder.location), attempt.folder, context.log)
             elif base := context.opened_pretrained:
                 save_untrained(base, attempt.folder, context.log)
@@ -282,7 +276,7 @@ class Trainer:
         run.evaluation_start = history.ranking.starts[-1]
         # Restore this step's metrics, so that a redone evaluation sees them as it would in an uninterrupted run.
         run.metrics = {key: value for key, value in history.line.items() if key != "step" and value is not None}
-        base_weights = base_only_weights(context, attempt.checkpoint() or attempt.fork)
+        base_weights = base_only_weights(context, attempt.resumed_from() or attempt.fork)
         begin = functools.partial(self._begin, run.step, base_weights)
         waits = attempt.waits_for_first_step
         if not waits:
@@ -296,7 +290,7 @@ class Trainer:
         reporting = Reporting(self.sinks, run.step, history.line)
         stopping = Stopping(self.signals, Vote(context.mesh))
         checkpointing = Checkpointing(
-            attempt, saver, base_weights, self.loader, reporting, history.ranking, Vote(context.mesh)
+            attempt, saver, base_weights, self.loader, self.start, reporting, history.ranking, Vote(context.mesh)
         )
         # In this order: users' hooks see the step's metrics, and what they change is evaluated, logged and saved.
         run.hooks["(first step)"] = FirstStep(attempt, begin if waits else None)

@@ -1,5 +1,6 @@
 """Detects a data file's format, and refuses files that are plainly not data."""
 
+import codecs
 import contextlib
 import csv
 import json
@@ -15,6 +16,9 @@ FORMATS = {
     **{f".{name}": name for name in ("json", "csv", "tsv", "parquet", "arrow", "xlsx", "zip")},
     ".feather": "arrow",
 }
+IDS = "ids"
+ID_ENDINGS = (".bin", ".npy")
+"""The endings of a file of token ids. It is one only if it holds no text."""
 UNQUOTED_TSV = "unquoted tsv"
 TABLES = ("csv", "tsv", UNQUOTED_TSV, "xlsx")
 """The formats in which every cell is text."""
@@ -44,6 +48,7 @@ _NOT_DATA = (
     (rb"%PDF-", "a PDF. Extract its text, and give that."),
     (rb"\xd0\xcf\x11\xe0", f"an old or encrypted Office file. {_CONVERT}"),
     (rb"\{\\rtf1", f"a Rich Text file. {_CONVERT}"),
+    (rb"MMIDIDX\0\0", "the index of Megatron's data. Name the .bin beside it."),
     (rb"SQLite format 3", f"an SQLite database. {_CONVERT}"),
     (rb"\x80[\x02-\x05]", f"a pickle, which could run code. {_CONVERT}"),
 )
@@ -118,6 +123,12 @@ def format_by_content(head: bytes, is_whole: bool) -> str:
         if all(isinstance(json.loads(line), dict) for line in lines[:2]):
             return "jsonl"
     return "text"
+
+
+def is_binary(head: bytes) -> bool:
+    """Whether a file's start has control characters that no text has. UTF-16 and UTF-32 need a byte order mark."""
+    has_mark = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    return not has_mark and re.search(rb"[\0-\x08\x0e-\x1a]", head) is not None
 
 
 def is_unquoted_tsv(head: bytes, is_whole: bool) -> bool:

@@ -14,13 +14,17 @@ from typing import IO
 
 from easylaunch.config.units import could_be_hub_id, is_url, shown_path
 from easylaunch.credentials import redacted
-from easylaunch.data.files.formats import compression_of, format_of, refuse_stand_in
+from easylaunch.data.files.formats import ID_ENDINGS, compression_of, ending_of, format_of, refuse_stand_in
 from easylaunch.errors import DataError
 from easylaunch.io.storage import Remote
 
 
 def is_hub_dataset(text: str) -> bool:
-    return "/" in text and could_be_hub_id(text) and not format_of(text) and not compression_of(text)
+    return (
+        "/" in text
+        and could_be_hub_id(text)
+        and not (format_of(text) or compression_of(text) or ending_of(text) in ID_ENDINGS)
+    )
 
 
 @contextlib.contextmanager
@@ -41,6 +45,8 @@ class DataFile:
     downloads: Path | None = field(default=None, compare=False)
     """The cache folder that a URL is downloaded to. If None, the URL is read with range requests."""
     format: str = field(default="text", compare=False)
+    index: "DataFile | None" = field(default=None, compare=False)
+    """For Megatron's .bin, its .idx."""
 
     @property
     def name(self) -> str:
@@ -80,6 +86,16 @@ class DataFile:
             else:
                 with zipfile.ZipFile(file) as archive, archive.open(self.member) as member:
                     yield member
+
+    def sibling(self, ending: str) -> "DataFile | None":
+        """The file beside this one that differs only in its ending, if there is one."""
+        location, mark, query = self.path.partition("?") if is_url(self.path) else (self.path, "", "")
+        path = os.path.splitext(location)[0] + ending + mark + query
+        if not is_url(path):
+            return DataFile(path) if os.path.exists(path) else None
+        with reaching(self.name):
+            about = Remote(path).about()
+        return DataFile(path, None, about["size"], self.downloads) if about else None
 
     def members(self) -> dict[str, "DataFile"]:
         """The files inside this zip archive, by name."""

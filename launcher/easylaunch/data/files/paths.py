@@ -2,23 +2,32 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from easylaunch.config.functions import code_digest
 from easylaunch.config.units import is_url
 from easylaunch.context import Context
 from easylaunch.data.files.formats import format_of
 from easylaunch.data.files.locations import DataFile, is_hub_dataset
+from easylaunch.data.files.row_edits import capped_shards, capped_sources, transformed_shards, transformed_sources
 from easylaunch.data.files.selection import FileQuery, Selection, select
 from easylaunch.data.files.sources import FileFinder, Source, find_sources, is_built_in
-from easylaunch.data.settings import Files
+from easylaunch.data.ids.files import IdFile, IdRules
+from easylaunch.data.ids.shards import id_shards
+from easylaunch.data.settings import Files, ImagePairs, Text
 from easylaunch.data.streaming.shards import Shard, find_shards, identity, whole_digest
-from easylaunch.errors import ConfigError
+from easylaunch.data.text.vocabulary import is_tokenizer_known
+from easylaunch.errors import ConfigError, DataError
 from easylaunch.io.caches import cache_root
+from easylaunch.io.storage import each
+from easylaunch.models.settings import VisionLanguage
 from easylaunch.reporting.log import Log
 
 _MOST_SHOWN = 8
+_TELLING_SAMPLE = 1 << 14
 
 
 def _paths(settings: Files, training: bool) -> dict[str, Any]:
@@ -72,10 +81,11 @@ def _path_and_version(settings: Files, key: str) -> tuple[Any, dict[str, str | N
 
 
 def _held_out_files(path: str, context: Context, query: FileQuery) -> list[DataFile]:
-    """The files of every eval_path that may lie under `path`. In a mix, that includes other sources' eval_path."""
+    """The files of every eval_path that may lie under `path`. That includes eval.sets, and those of other sources."""
     data = context.config.data
     sections = [data, *getattr(data, "sources", {}).values()]
     others = [one for section in sections for one in _names(getattr(section, "eval_path", None))]
+    others += [one for paths in context.config.eval.sets.values() for one in _names(paths)]
     found = []
     for other in others:
         is_near = _is_local(other) if _is_local(path) else other.split("/")[:3] == path.split("/")[:3]
@@ -118,15 +128,55 @@ def _log_unused(selection: Selection, key: str, log: Log) -> None:
 def sources_of(settings: Files, context: Context, key: str, split: str | None = None) -> list[Source]:
     path, version = _path_and_version(settings, key)
     files_at = _finder(settings, context, key, split)
-    return find_sources(
+    sources = find_sources(
         path, key, cache_of(settings), split or settings.split, context.record.revisions, files_at, **version
     )
+    _check_ids(sources, settings, key)
+    if callable(settings.transform):
+        sources = transformed_sources(sources, settings.transform)
+    if settings.max_rows and key == "data.path" and split is None:
+        sources = capped_sources(sources, settings.max_rows)
+    return sources
+
+
+def _check_ids(found: Sequence[Source | Shard], settings: Files, key: str) -> None:
+    if not (of_ids := [one.name for one in found if one.id_file]):
+        return
+    if not isinstance(settings, Text):
+        raise DataError(f"{key}: {of_ids[0]} holds only token ids. Set data.type to text.")
+    if others := [one.name for one in found if not one.id_file]:
+        raise DataError(f"{key} has ids, in {of_ids[0]}, and text, in {others[0]}. Make each a source of a mix.")
+
+
+def id_files(found: Sequence[Source | Shard], settings: Files, context: Context) -> list[IdFile]:
+    """Opens the files, if they hold token ids."""
+    if not (files := [one.id_file for one in found if one.id_file]):
+        return []
+    assert isinstance(settings, Text)
+    eos_id = context.tokenizer.eos_id if is_tokenizer_known(context) else None
+    rules = IdRules(context.vocab_size, settings.ids_dtype, settings.eos_id, settings.bos_id, eos_id)
+    opened = each(lambda file: IdFile(file, rules), files)
+    for file in (one for one in opened[:1] if len(one.sample) >= _TELLING_SAMPLE):
+        separator = file.eos_id if file.bos_id is None else file.bos_id
+        if separator is not None and separator not in file.sample:
+            fault = f"none of {len(file.sample):,} sampled ids is {separator}, which should part its documents"
+            context.log.once(f"{file.name}: {fault}. Unless they are that long, set data.eos_id or data.bos_id.")
+    return opened
 
 
 def shards_of(settings: Files, context: Context, key: str, split: str | None = None) -> list[Shard]:
     path, version = _path_and_version(settings, key)
     files_at = _finder(settings, context, key, split)
-    return find_shards(path, key, split or settings.split, context.record.revisions, files_at, **version)
+    shards = find_shards(path, key, split or settings.split, context.record.revisions, files_at, **version)
+    _check_ids(shards, settings, key)
+    if of_ids := id_files(shards, settings, context):
+        shards = [shard for file in of_ids for shard in id_shards(file)]
+    if callable(settings.transform):
+        shards = transformed_shards(shards, settings.transform)
+    if settings.max_rows and key == "data.path" and split is None:
+        has_images = isinstance(context.config.model, VisionLanguage) or isinstance(settings, ImagePairs)
+        shards = capped_shards(shards, settings.max_rows, has_images)
+    return shards
 
 
 def evaluation_key(settings: Files) -> str | None:
@@ -146,6 +196,9 @@ def identify(settings: Files, context: Context) -> dict[str, str]:
         if whole := whole_digest(shards, cache_of(settings)):
             found["data.path (whole files)"] = whole
     else:
-        digests = " ".join(source.digest for source in sources_of(settings, context, "data.path"))
+        sources = sources_of(settings, context, "data.path")
+        digests = " ".join(one.digest for one in id_files(sources, settings, context) or sources)
         found = {"data.path": hashlib.sha256(digests.encode()).hexdigest()}
+    if callable(settings.transform):  # So that an error names the code, which is part of the other hashes too.
+        found["data.path with data.transform"] = code_digest(settings.transform)
     return found | {"data.tokenizer": context.tokenizer.digest}

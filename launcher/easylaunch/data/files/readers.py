@@ -5,12 +5,14 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
+from easylaunch.config.layers import Origin
 from easylaunch.data.fields import ALWAYS_READ, UNREAD
 from easylaunch.data.files import formats, tables
-from easylaunch.data.files.tables import Row, find_column
+from easylaunch.data.files.tables import EVERY_COLUMN, Row, find_column
 from easylaunch.errors import DataError, Error
 from easylaunch.io import decoding
 from easylaunch.io.decoding import from_json, is_too_deep, text_lines, too_deep, too_long
@@ -88,6 +90,19 @@ def rows(path: str | Opener, name: str, form: str, columns: Sequence[str], skip:
             yield from _columnar(file, name, form, columns, skip)
         else:
             yield from itertools.islice(_text_format_rows(file, name, form, columns), skip, None)
+
+
+def transformed_row(transform: Callable[[Any], Any], where: str, row: Any) -> Any:
+    """The transform's result for one row: a row, or None to drop it."""
+    try:
+        result = transform(row)
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        fault = f"data.transform raised {type(error).__name__}: {error} ({Origin(frame.filename, frame.lineno)})"
+        raise DataError(f"{where}: {fault}. Mend it, or return None to drop the row.") from error
+    if not isinstance(result, Mapping | None):
+        raise DataError(f"{where}: data.transform gave a {type(result).__name__}. Return a dict, or None to drop it.")
+    return None if result is None else dict(result)
 
 
 def _text_format_rows(file: io.BufferedReader, name: str, form: str, columns: Sequence[str]) -> Iterator[Row]:
@@ -219,6 +234,8 @@ def _columnar(file: IO[bytes], name: str, form: str, columns: Sequence[str], ski
 
 def _present(names: list[str], columns: Sequence[str]) -> list[str]:
     """The columns to read: the requested ones and `ALWAYS_READ`. With no requested one, all, for the error to list."""
+    if EVERY_COLUMN in columns:
+        return names
     found = [name for column in columns if (name := find_column(names, column))]
     return [*found, *filter(None, (find_column(names, field) for field in ALWAYS_READ))] if found else names
 

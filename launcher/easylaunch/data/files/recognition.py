@@ -8,8 +8,11 @@ from easylaunch.config.units import is_url
 from easylaunch.data.chat.conversations import CHAT_COLUMNS, PAIR_COLUMNS
 from easylaunch.data.fields import OTHER_ANSWERS
 from easylaunch.data.files import readers
+from easylaunch.data.files.formats import IDS
 from easylaunch.data.files.locations import is_hub_dataset
+from easylaunch.data.files.readers import transformed_row
 from easylaunch.data.files.selection import FileQuery, select
+from easylaunch.data.files.tables import EVERY_COLUMN
 from easylaunch.errors import DataError
 
 PARTS = CHAT_COLUMNS | PAIR_COLUMNS
@@ -34,16 +37,21 @@ def kind_of_row(row: Any, named: Mapping[str, str]) -> str | None:
     return "chat" if "messages" in parts or (is_answered and (named or has("instruction") or not has("text"))) else None
 
 
-def first_row(path: str, named: Mapping[str, str], split: str | None = "train") -> Any:
+def first_row(path: str, named: Mapping[str, str], split: str | None = "train", transform: Any = None) -> Any:
     """The first row of a local path. None for plain text, remote data or an error, which the reader reports later."""
     if is_url(path) or is_hub_dataset(path):
         return None
     wanted = ["text", "input_ids", *named.values(), *(name for names in PARTS.values() for name in names)]
     wanted += OTHER_ANSWERS["chosen"]
+    if transform:
+        wanted.append(EVERY_COLUMN)
     with contextlib.suppress(DataError):
         for file in select(path, FileQuery("data.path", split)).files:
+            if file.format == IDS:
+                return {"input_ids": []}
             if file.format == "text":
                 return None
-            for _, row in readers.rows(file.open, file.name, file.format, wanted):
-                return row
+            for where, row in readers.rows(file.open, file.name, file.format, wanted):
+                if not transform or (row := transformed_row(transform, where, row)) is not None:
+                    return row
     return None

@@ -8,8 +8,17 @@ from pathlib import Path
 
 from easylaunch.config.units import is_url, shown_path
 from easylaunch.data.files import formats, readers
-from easylaunch.data.files.formats import FORMATS, UNQUOTED_TSV, NotFetched, compression_of, ending_of, format_of
-from easylaunch.data.files.locations import DataFile, Listing, list_path
+from easylaunch.data.files.formats import (
+    FORMATS,
+    ID_ENDINGS,
+    IDS,
+    UNQUOTED_TSV,
+    NotFetched,
+    compression_of,
+    ending_of,
+    format_of,
+)
+from easylaunch.data.files.locations import DataFile, Listing, list_path, reaching
 from easylaunch.errors import DataError
 from easylaunch.io.caches import cache_root
 from easylaunch.runs.folder import CONFIG, INPUTS, JOB, OUTPUTS, RECORD
@@ -98,20 +107,23 @@ def select(path: str, query: FileQuery) -> Selection:
     files = _unzipped(files, selection)
     leave_out(lambda name, _: _why_not_data(name))
     known: dict[str, str] = {}
-    leave_out(lambda name, file: _why_unreadable(name, file, listing, known))
+    has_only_ids = not any(map(format_of, files))
+    files = {name: file for name, file in files.items() if not _is_index(name, files)}
+    leave_out(lambda name, file: _why_unreadable(name, file, listing, known, has_only_ids))
     leave_out(_other_splits(files, listing, query, path))
     held_out = set(map(identity, query.held_out))
     leave_out(lambda _, file: "is evaluation data" if held_out and identity(file) in held_out else None)
     if not files:
         raise _nothing_to_read(path, query.key, selection.unused)
-    selection.files = [_with_format(_checked(file), known) for file in files.values()]
+    listed = {file.path: file for file in listing.files.values()} if listing.is_folder else None
+    selection.files = [_with_format(_checked(file), known, listed) for file in files.values()]
     _refuse_lone_headers(selection.files)
     return selection
 
 
 def _nothing_to_read(path: str, key: str, unused: dict[str, str]) -> DataError:
     telling = sorted(unused.items(), key=lambda item: item[1] in (HIDDEN, DESCRIPTION))[:5]
-    lines = [f"{key}: {shown_path(path)} has no data files ({', '.join(FORMATS)}) to read."]
+    lines = [f"{key}: {shown_path(path)} has no data files ({', '.join([*FORMATS, *ID_ENDINGS])}) to read."]
     return DataError(
         "\n".join([*lines, *(f"  {name} {why}" for name, why in telling), "Name the files that you mean."])
     )
@@ -191,10 +203,15 @@ def _unzipped(files: dict[str, DataFile], selection: Selection) -> dict[str, Dat
     return found
 
 
-def _why_unreadable(name: str, file: DataFile, listing: Listing, known: dict[str, str]) -> str | None:
+def _is_index(name: str, files: Collection[str]) -> bool:
+    return name.endswith(".idx") and name.removesuffix(".idx") + ".bin" in files
+
+
+def _why_unreadable(name: str, file: DataFile, listing: Listing, known: dict[str, str], takes_ids: bool) -> str | None:
     """Why a file of unknown format is skipped, or None to read it.
 
-    A file that a glob matches directly is read, as text if it has no other format.
+    A file that a glob matches directly is read, as text if it has no other format. In a folder, files of ids are read
+    only if there is no other data: beside text, they are its tokens or something else.
     """
     if ending_of(name) in _ARCHIVES or format_of(name) == "zip":
         return "is an archive that is not read: unpack it"
@@ -204,7 +221,7 @@ def _why_unreadable(name: str, file: DataFile, listing: Listing, known: dict[str
         return "is an image, which is read only if a row names it"
     depth = listing.pattern.strip("/").count("/")
     is_matched = listing.pattern and ("**" in listing.pattern or name.count("/") == depth) and not file.member
-    if is_matched:
+    if is_matched or (takes_ids and ending_of(name) in ID_ENDINGS):
         return None
     try:
         if not ending_of(name) and _format_by_content(file, known) not in (None, "text"):
@@ -237,7 +254,29 @@ def _format_by_content(file: DataFile, known: dict[str, str]) -> str | None:
     return known[series]
 
 
-def _with_format(file: DataFile, known: dict[str, str]) -> DataFile:
+def _holds_ids(file: DataFile, known: dict[str, str]) -> bool:
+    if ending_of(file.name) not in ID_ENDINGS:
+        return False
+    if (series := f"{_series(file)} holds") not in known:
+        with reaching(file.name), file.open() as opened:
+            head = opened.read(formats.HEAD)
+        if not head:  # An empty shard says nothing of its series.
+            return True
+        formats.refuse_stand_in(head, file.name)
+        is_packed = file.member or compression_of(file.name)
+        if is_packed and formats.is_binary(_head(file)[0]):
+            raise DataError(f"{file.name} holds ids, which are read in place. Unpack it.")
+        if head.startswith(b"PK\3\4"):
+            raise DataError(f"{file.name} is a zip archive, as torch.save writes. Save the ids with NumPy.")
+        known[series] = IDS if formats.is_binary(head) and not is_packed else "text"
+    return known[series] == IDS
+
+
+def _with_format(file: DataFile, known: dict[str, str], listed: dict[str, DataFile] | None = None) -> DataFile:
+    """`listed` has all the files beside this one, by path, if they are known."""
+    if _holds_ids(file, known):
+        index = file.sibling(".idx") if listed is None else listed.get(os.path.splitext(file.path)[0] + ".idx")
+        return replace(file, format=IDS, index=index)
     found = format_of(file.name) or _format_by_content(file, known) or "text"
     if found == "tsv":
         if (series := _series(file)) not in known:

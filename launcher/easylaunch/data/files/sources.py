@@ -11,7 +11,7 @@ from typing import Any
 from easylaunch.config.files import packaged_root
 from easylaunch.config.units import is_url
 from easylaunch.data.files import hub, readers
-from easylaunch.data.files.formats import TABLES
+from easylaunch.data.files.formats import IDS, TABLES
 from easylaunch.data.files.locations import DataFile, is_hub_dataset
 from easylaunch.errors import DataError
 from easylaunch.io.caches import cache_root, file_digest
@@ -35,6 +35,8 @@ class Source:
     """Whether every cell is text."""
     folder: str = ""
     """The folder that paths in the rows are relative to."""
+    id_file: DataFile | None = None
+    """For a file of token ids, instead of `rows` or `text`."""
 
 
 FileFinder = Callable[[str], list[DataFile]]
@@ -96,6 +98,8 @@ def table_rows(sources: Sequence[Source], settings: Any) -> Iterator[tuple[Sourc
 
 def _file(file: DataFile, name: str, cache: Path) -> Source:
     assert file.local_path is not None
+    if file.format == IDS:
+        return Source(name, "", file.size, id_file=file)
     try:
         digest = file_digest(file.local_path, cache) + (f"/{file.member}" if file.member else "")
     except OSError as error:

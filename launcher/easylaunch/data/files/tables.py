@@ -17,6 +17,9 @@ Row = tuple[str, Any]
 
 _HEADER_WITHIN = 30
 
+EVERY_COLUMN = "*"
+"""Among the wanted columns, it asks for all. A table's header is then its first line that is not blank."""
+
 
 def _folded(name: str) -> str:
     return name.strip().casefold()
@@ -74,13 +77,16 @@ def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
 
 
 def _is_header(cells: list[str], columns: Sequence[str]) -> bool:
+    if EVERY_COLUMN in columns:
+        return any(cell.strip() for cell in cells)
     return any(find_column(cells, column) for column in columns)
 
 
 def _checked_header(header: list[str], where: str, columns: Sequence[str]) -> list[str]:
     while not header[-1].strip():
         header.pop()
-    if twice := [column for column in columns if list(map(_folded, header)).count(_folded(column)) > 1]:
+    wanted = filter(str.strip, header) if EVERY_COLUMN in columns else columns
+    if twice := [column for column in wanted if list(map(_folded, header)).count(_folded(column)) > 1]:
         raise DataError(f"{where}: two columns are named {twice[0]!r}. Rename one.")
     return header
 

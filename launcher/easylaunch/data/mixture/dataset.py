@@ -1,28 +1,24 @@
 """Builds the rows of a mix from its settings."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from easylaunch.config.tree import with_value
 from easylaunch.context import Context
+from easylaunch.data.batches import evaluation_batches
 from easylaunch.data.chat import dataset, examples
 from easylaunch.data.chat.lengths import length_for, run_length
 from easylaunch.data.files.recognition import first_row, kind_of_row
+from easylaunch.data.iterable import blank
 from easylaunch.data.mixture.rows import Mixture
 from easylaunch.data.mixture.settings import SOURCES, Mix, TextSource
 from easylaunch.data.rows import BySource, Data, as_data
 from easylaunch.data.settings import Examples
-from easylaunch.errors import ConfigError, UsageError
+from easylaunch.data.streaming.streams import Stream
+from easylaunch.errors import ConfigError, naming
 
-
-@contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Prefixes the message of any `UsageError` with the source's config key."""
-    try:
-        yield
-    except UsageError as error:
-        raise type(error)(f"data.sources.{name}: {error}") from error.__cause__
+_SAMPLED_ROWS, _SAMPLED_IMAGE_ROWS = 4096, 256
 
 
 def _wanted(settings: Mix, training: bool) -> dict[str, Any]:
@@ -49,7 +45,7 @@ def check(settings: Mix, training: bool) -> None:
         raise ConfigError("There is nothing to evaluate. Set data.eval_path.")
     for name, source in _wanted(settings, training).items():
         if hasattr(source, "check"):  # A user's own source need not have it.
-            with naming(name):
+            with naming(f"data.sources.{name}"):
                 source.check(training=training)
     if settings.eval_path is not None:
         _evaluated(settings).check(training=False)
@@ -61,7 +57,7 @@ def _choose_template(settings: Mix, context: Context) -> None:
 
     def has_turns() -> bool:
         for name, source in chats.items():
-            with naming(name):
+            with naming(f"data.sources.{name}"):
                 if examples.has_turns(source, context):
                     return True
         return False
@@ -77,7 +73,7 @@ def fitted_length(settings: Mix, context: Context) -> int:
         lengths = [length_for(0, context.config.model)]
         for name, source in settings.members().items():
             if context.training and isinstance(source, Examples):
-                with naming(name):
+                with naming(f"data.sources.{name}"):
                     lengths.append(dataset.measured_length(source, context))
         return max(lengths)
 
@@ -103,7 +99,7 @@ def identify(settings: Mix, context: Context) -> dict[str, str]:
     for name, source in settings.members().items():
         # Giving a source its own evaluation data would move its held-out rows back into training.
         found[f"data.sources.{name}.eval_fraction"] = str(getattr(source, "eval_fraction", None))
-        with naming(name):
+        with naming(f"data.sources.{name}"):
             own = source.identify(context) if hasattr(source, "identify") else {}
         found |= {key.replace("data.path", f"data.sources.{name}"): digest for key, digest in own.items()}
     return found
@@ -113,9 +109,9 @@ def mixed_data(settings: Mix, context: Context) -> Data:
     made = {}
     notes: dict[str, Any] = {}
     _choose_template(settings, context)
-    weights = {name: getattr(source, "weight", 1.0) for name, source in settings.sources.items()}
+    weights = settings.weights_by_step()[0]
     for name, source in sized(settings, _wanted(settings, context.training), context).items():
-        with naming(name):
+        with naming(f"data.sources.{name}"):
             made[name] = data = as_data(source.create(context), context.vocab_size)
         size = (
             f"{data.notes['files streamed']:,} files" if "cursors" in data.notes else f"{len(data.train or ()):,} rows"
@@ -125,5 +121,33 @@ def mixed_data(settings: Mix, context: Context) -> Data:
     if settings.eval_path is not None:
         [source] = sized(settings, {"": _evaluated(settings)}, context).values()
         held = source.create(context.for_evaluation()).eval
+    if not context.training:
+        return Data(None, held or None, notes)
     sources = {name: data.train for name, data in made.items()}
-    return Data(Mixture(sources, weights, context.seed) if context.training else None, held or None, notes)
+    by_step = _row_weights(settings, sources)
+    return Data(Mixture(sources, by_step.pop(0), context.seed, by_step), held or None, notes)
+
+
+def _row_weights(settings: Mix, sources: dict[str, Any]) -> dict[int, dict[str, float]]:
+    """The weights as shares of the rows, by the step from which they apply."""
+    by_step = settings.weights_by_step()
+    if settings.weight_unit == "rows":
+        return by_step
+    sizes = {}
+    for name, rows in sources.items():
+        with naming(f"data.sources.{name}"):
+            sizes[name] = _trained_tokens_per_row(rows)
+    return {step: {name: weights[name] / sizes[name] for name in weights} for step, weights in by_step.items()}
+
+
+def _trained_tokens_per_row(source: Any) -> float:
+    """The mean over a fixed sample of the rows."""
+    count = _SAMPLED_IMAGE_ROWS if "pixels" in blank(source) else _SAMPLED_ROWS
+    rows = source.sample(count) if isinstance(source, Stream) else source
+    tokens = seen = 0
+    for batch in evaluation_batches(rows, 64, count // 64):
+        if "mask" not in batch:
+            raise ConfigError("its rows have no tokens to count. Set data.weight_unit to rows.")
+        tokens += int(np.count_nonzero(batch["mask"]))
+        seen += int(np.count_nonzero(batch["valid"]))
+    return max(tokens, 1) / seen

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from easylaunch.config.fields import Execution, Kinds, Settings, fields_of
+from easylaunch.config.fields import Convert, Execution, Kinds, Settings, fields_of
 from easylaunch.config.tree import with_value
-from easylaunch.config.units import Count, PathText, Positive
+from easylaunch.config.units import Count, NonNegative, PathText
 from easylaunch.data.settings import (
     HELD_OUT,
     SEQ_LEN,
@@ -23,6 +23,7 @@ from easylaunch.data.settings import (
     Text,
     TokenizerName,
 )
+from easylaunch.errors import did_you_mean
 
 if TYPE_CHECKING:
     from easylaunch.context import Context
@@ -31,8 +32,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class _Source:
-    weight: Positive = 1.0
-    """This source's share of the rows, relative to the sum of all the weights."""
+    weight: NonNegative = 1.0
+    """This source's share of the mix, relative to the sum of all the weights. With 0, it waits for a stage."""
     # The mix sets these.
     tokenizer: str = field(init=False, default="bytes")
     seq_len: int = field(init=False, default=0)
@@ -62,12 +63,30 @@ class PreferenceSource(_Source, Preference):
 SOURCES = Kinds({"text": TextSource, "chat": ChatSource, "preference": PreferenceSource})
 
 
+def _stages(written: dict[Any, Any]) -> dict[int, dict[str, float]]:
+    """Gives the stages in order. A flag writes a weight's key as STEP.NAME."""
+    stages: dict[int, dict[str, float]] = {}
+    for key, value in written.items():
+        step, _, name = str(key).partition(".")
+        if not step.isdecimal() or not int(step) or isinstance(value, dict) == bool(name):
+            raise ValueError("must give weights by step. Write 1000 = { web = 1, code = 3 }, or as a flag 1000.code=3")
+        stages.setdefault(int(step), {}).update({name: value} if name else value)
+    return dict(sorted(stages.items()))
+
+
+Stages = Annotated[dict[int | str, NonNegative | dict[str, NonNegative]], Convert("table", _stages)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Mix(Settings):
     """Rows from several named sources, each with its weight. Every source repeats as often as it has to."""
 
     sources: dict[str, Annotated[Any, SOURCES]] = field(default_factory=dict)
     """The sources, under names of your choice."""
+    stages: Stages = field(default_factory=dict)
+    """New weights for after so many steps, as in 1000.code=3. A source that a stage leaves out keeps its weight."""
+    weight_unit: Literal["rows", "tokens"] = "rows"
+    """Whether the weights are shares of the rows, or of the trained tokens."""
     eval_path: Execution[Annotated[Locations, HELD_OUT]] = None
     """Evaluation data, in place of the sources' own."""
     eval_fraction: Annotated[Fraction | None, HELD_OUT] = None
@@ -108,6 +127,14 @@ class Mix(Settings):
             source = with_value(source, (key,), value)
         return source
 
+    def weights_by_step(self) -> dict[int, dict[str, float]]:
+        """Every source's weight at the start, and from each stage on."""
+        weights = {name: getattr(source, "weight", 1.0) for name, source in self.sources.items()}
+        by_step = {0: weights}
+        for step, changed in _stages(self.stages).items():
+            weights = by_step[step] = weights | changed
+        return by_step
+
     def members(self) -> dict[str, Any]:
         return {name: self.member(source) for name, source in sorted(self.sources.items())}
 
@@ -122,6 +149,13 @@ class Mix(Settings):
     def problems(self) -> Iterator[str]:
         if not self.sources:
             yield "sources is empty. Add one, as in --data.sources.web.path FILE."
+        by_step = self.weights_by_step()
+        for step, weights in by_step.items():
+            if self.sources and not any(weights.values()):
+                yield f"sources all have the weight 0 after {step} steps. Raise one."
+        for name in by_step[max(by_step)]:
+            if name not in self.sources:
+                yield f"stages names {name!r}, which is no source.{did_you_mean(name, self.sources)}"
         for name, source in self.members().items():
             if not re.fullmatch(r"[\w-]+", name):
                 yield f"sources has the name {name!r}, which goes into metrics. Use letters, digits, - and _."

@@ -18,9 +18,10 @@ from easylaunch.data.files import paths
 from easylaunch.data.files.sources import Source
 from easylaunch.data.iterable import blank
 from easylaunch.data.order import shuffled
-from easylaunch.data.rows import Data, Joined, Rows
+from easylaunch.data.position import SourcePosition
+from easylaunch.data.rows import Data, Joined, Rows, sampled_digest
 from easylaunch.data.settings import Files
-from easylaunch.data.streaming.shards import Position
+from easylaunch.data.streaming.shards import Position, identity
 from easylaunch.data.streaming.shared_rows import read_once
 from easylaunch.data.streaming.streams import Documents, Stream, StreamSource, size_of
 from easylaunch.data.text.documents import TextChunk
@@ -117,11 +118,20 @@ def streamed_data(
         num_readers = _num_readers(settings, context.config.train.batch_size, len(source.shards))
         # Most faults show in the first rows, before anything compiles.
         sample = _read_at_start(source, settings, 1, lambda _: None)
-        train = Stream(source, blank(sample), num_readers, settings.shuffle_buffer, context.seed)
+        buffering = f"{settings.shuffle_buffer} {fraction} {sampled_digest(sample)}"
+        start = SourcePosition("", identity(source.shards), context.seed, readers=num_readers, buffering=buffering)
+        train = Stream(
+            source, blank(sample), settings.shuffle_buffer, start, functools.partial(_sampled, source, settings)
+        )
         notes = {"files streamed": len(source.shards), "cursors": num_readers}
     if key := paths.evaluation_key(settings):
         held = source_of(key, settings.eval_split)
     return Data(train, _evaluated(held, settings, context) if held else None, notes)
+
+
+def _sampled(source: StreamSource, settings: Files, count: int) -> Rows:
+    documents = functools.partial(_sample, source, 16 * count, _MOST_SAMPLED // 4)
+    return _read_at_start(source, settings, count, lambda _: None, 1024, sample=documents)
 
 
 def _num_readers(settings: Files, batch_size: int, shards: int) -> int:

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from easylaunch.data.files import hub, readers
-from easylaunch.data.files.formats import TABLES, format_of
+from easylaunch.data.files.formats import IDS, TABLES, format_of
 from easylaunch.data.files.locations import DataFile, is_hub_dataset, reaching
 from easylaunch.data.files.sources import FileFinder, Source, dataset_source, find_sources, is_built_in
-from easylaunch.data.text.documents import TextChunk
+from easylaunch.data.text.documents import Ids, TextChunk
 from easylaunch.errors import DataError
 from easylaunch.io import decoding
 from easylaunch.io.caches import file_digest
@@ -39,8 +39,8 @@ class Position(NamedTuple):
     """The fraction of the file that has been read, or 0 if that is unknown."""
 
 
-Record = tuple[Position, readers.Row | TextChunk | DataError]
-"""The position after a record, and the record: a row, a chunk of plain text, or the error of a skippable line."""
+Record = tuple[Position, readers.Row | TextChunk | Ids | DataError]
+"""The position after a record, and the record: a row, a chunk of plain text, ids, or a skippable line's error."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class Shard:
     is_table: bool = False
     folder: str = ""
     local_path: str | None = None
+    id_file: DataFile | None = None
+    """For a file of token ids, which is cut into shards of its own before it is read."""
 
     def holding(self, records: Sequence[Any]) -> Source:
         return Source(self.name, "", 0, lambda _: iter(records), is_table=self.is_table, folder=self.folder)
@@ -98,7 +100,8 @@ def _of_file(file: DataFile) -> Shard:
             return file.format, file.size, hashlib.sha256(head + raw.read(_SAMPLE)).hexdigest()
 
     read = functools.partial(_read, file)
-    return Shard(file.name, read, identity, file.format in TABLES, os.path.dirname(file.path), file.local_path)
+    id_file = file if file.format == IDS else None
+    return Shard(file.name, read, identity, file.format in TABLES, os.path.dirname(file.path), file.local_path, id_file)
 
 
 def _read(data_file: DataFile, columns: Sequence[str], at: Position) -> Iterator[Record]:

@@ -7,15 +7,16 @@ in the background. So a checkpoint needs only the position where each reader's c
 import collections
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from easylaunch.data.iterable import IterableRows, IteratorState
+from easylaunch.data.iterable import IterableRows
 from easylaunch.data.order import shuffled
+from easylaunch.data.position import DataPosition, IteratorState, SourcePosition, Stage
 from easylaunch.data.rows import Batch, Rows, gathered
 from easylaunch.data.streaming.shards import Position, Record, Shard
 from easylaunch.data.text.documents import TextChunk
@@ -77,7 +78,7 @@ def size_of(value: Any) -> int:
     """A value's approximate size in bytes."""
     if isinstance(value, dict) or (isinstance(value, list) and value and not isinstance(value[0], int)):
         return sum(map(size_of, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, str | bytes | list):
+    if isinstance(value, str | bytes | list | np.ndarray):
         return len(value)
     return 3 * getattr(value, "width", 0) * getattr(value, "height", 0)  # A PIL image. Anything else counts as 0.
 
@@ -85,12 +86,19 @@ def size_of(value: Any) -> int:
 class Stream(IterableRows):
     is_streamed = True
 
-    def __init__(self, source: StreamSource, blank: Batch, num_readers: int, buffer: int, seed: int) -> None:
-        self.source, self.num_readers, self.seed, self._blank = source, num_readers, seed, blank
-        self.capacity = math.ceil(buffer / num_readers)
+    def __init__(
+        self, source: StreamSource, blank: Batch, buffer: int, start: SourcePosition, sample: Callable[[int], Rows]
+    ) -> None:
+        """`start` has the stream's identity, seed and number of readers. `sample` gives about so many of its rows."""
+        self.source, self._blank, self._buffer, self._start, self.sample = source, blank, buffer, start, sample
         self.workers = ThreadPoolExecutor(4, "stream")
         self.closed = threading.Event()
-        self._readers = [_Reader(self, index, ReaderState()) for index in range(num_readers)]
+        self._start_readers(start)
+
+    def _start_readers(self, position: SourcePosition) -> None:
+        self.num_readers, self.seed = position.readers, position.seed
+        self.capacity = math.ceil(self._buffer / self.num_readers)
+        self._readers = [_Reader(self, index, ReaderState()) for index in range(self.num_readers)]
 
     def take(self, places: np.ndarray) -> Batch:
         rows, readers = np.divmod(places, self.num_readers)
@@ -109,6 +117,15 @@ class Stream(IterableRows):
     def seek(self, iterator_state: IteratorState) -> None:
         for index, (rows, files, *position) in iterator_state.items():
             self._readers[int(index)] = _Reader(self, int(index), ReaderState(rows, files, Position(*position)))
+
+    def position(self, place: int) -> DataPosition:
+        return DataPosition([replace(self._start, seed=self.seed, readers=self.num_readers, place=place)])
+
+    def go_on(self, place: int, sources: Mapping[str, SourcePosition], stage: Stage | None) -> None:
+        if (position := sources.get("")) is None:
+            return
+        self._start_readers(position)
+        self.seek(position.bookmarks)
 
     def epochs(self, place: int) -> dict[str, float]:
         """The epochs up to `place`, estimated from the readers that this host runs."""

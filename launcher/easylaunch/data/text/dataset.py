@@ -9,8 +9,9 @@ import numpy as np
 from easylaunch.context import Context
 from easylaunch.data.audit import QUOTED, SPELLED, Audit, AuditLog, check_special_tokens_in_stream
 from easylaunch.data.fields import Findings, folded, unused_notice
-from easylaunch.data.files.paths import cache_of, check_paths, evaluation_sources, sources_of
+from easylaunch.data.files.paths import cache_of, check_paths, evaluation_sources, id_files, sources_of
 from easylaunch.data.files.sources import Source
+from easylaunch.data.ids.corpus import IdCorpus, IdSpan
 from easylaunch.data.rows import Data, TokenRows, held_out
 from easylaunch.data.settings import Text
 from easylaunch.data.streaming.buffers import buffer_corpus
@@ -34,6 +35,10 @@ class TokenSpan(NamedTuple):
     end: int
 
     @property
+    def location(self) -> str:
+        return str(self.corpus.folder)
+
+    @property
     def starts(self) -> np.ndarray:
         starts = self.corpus.starts
         inside = starts[np.searchsorted(starts, self.begin, "right") : np.searchsorted(starts, self.end)]
@@ -51,6 +56,9 @@ class TokenSpan(NamedTuple):
             yield int(np.count_nonzero(tokens < UNTRAINED))
 
 
+Span = TokenSpan | IdSpan
+
+
 def _scanned(settings: Text, sources: Iterable[Source], audit: Audit) -> Iterator[TextChunk | Ids]:
     for source in sources:
         for item in documents(source, settings.column_names, audit.ignored, audit.take):
@@ -62,6 +70,9 @@ def _scanned(settings: Text, sources: Iterable[Source], audit: Audit) -> Iterato
 
 def _scanned_buffer(settings: Text, buffer: Documents, audit: Audit) -> Iterator[TextChunk | Ids]:
     for shard, record in buffer:
+        if isinstance(record, Ids):
+            yield record
+            continue
         is_row = not isinstance(record, TextChunk)
         source = shard.holding([record])
         items = documents(source, settings.column_names, audit.ignored, audit.take) if is_row else [record]
@@ -77,7 +88,10 @@ def _for_tokenizer(items: Iterable[TextChunk | Ids], settings: Text, context: Co
     return with_whole_tokens(items, any_of(context.tokenizer.special_tokens))
 
 
-def _whole(settings: Text, context: Context, audit_log: AuditLog, sources: list[Source], key: str) -> TokenSpan:
+def _whole(settings: Text, context: Context, audit_log: AuditLog, sources: list[Source], key: str) -> Span:
+    if files := id_files(sources, settings, context):
+        ids = IdCorpus(files)
+        return IdSpan(ids, 0, len(ids))
     audit = Audit(settings, context, key)
     columns = list(settings.column_names)
     items = _for_tokenizer(_scanned(settings, sources, audit), settings, context)
@@ -109,22 +123,30 @@ def _checked(corpus: Corpus, context: Context) -> TokenSpan:
     return TokenSpan(corpus, 0, len(corpus.tokens))
 
 
-def splits(settings: Text, context: Context) -> dict[str, TokenSpan]:
+def _held_out(whole: Span, sources: list[Source], fraction: float) -> dict[str, Span]:
+    """Cuts off the last documents, or for plain text or a single document the last tokens."""
+    if isinstance(whole, IdSpan):  # Its documents are not counted, since that would read them all.
+        cut = whole.corpus.document_start_near(whole.end - held_out(whole.end, fraction, "tokens"))
+    elif (count := len(whole.corpus.starts) - 1) > 1 and not all(source.text for source in sources):
+        cut = int(whole.corpus.starts[count - held_out(count, fraction, "rows")])
+    else:
+        cut = None
+    if cut is not None:
+        return {"train": whole._replace(end=cut), "eval": whole._replace(begin=cut)}
+    cut = whole.end - held_out(whole.end, fraction, "tokens")
+    # The token before the cut is the first input, so that the one after it is evaluated.
+    return {"train": whole._replace(end=cut), "eval": whole._replace(begin=cut - 1)}
+
+
+def splits(settings: Text, context: Context) -> dict[str, Span]:
     """The "train" split, the "eval" split, or both."""
     check_paths(settings, context.training)
-    found = {}
+    found: dict[str, Span] = {}
     audit_log = AuditLog(settings, context)
     if context.training or settings.eval_fraction:
         sources = sources_of(settings, context, "data.path")
-        corpus, _, end = found["train"] = _whole(settings, context, audit_log, sources, "data.path")
-        count = len(corpus.starts) - 1
-        if settings.eval_fraction and (count == 1 or all(source.text for source in sources)):
-            cut = end - held_out(end, settings.eval_fraction, "tokens")
-            # The token before the cut is the first input, so that the one after it is evaluated.
-            found = {"train": TokenSpan(corpus, 0, cut), "eval": TokenSpan(corpus, cut - 1, end)}
-        elif settings.eval_fraction:
-            cut = int(corpus.starts[count - held_out(count, settings.eval_fraction, "rows")])
-            found = {"train": TokenSpan(corpus, 0, cut), "eval": TokenSpan(corpus, cut, end)}
+        whole = _whole(settings, context, audit_log, sources, "data.path")
+        found = _held_out(whole, sources, settings.eval_fraction) if settings.eval_fraction else {"train": whole}
     if held := evaluation_sources(settings, context):
         found["eval"] = _whole(settings, context, audit_log, *held)
     for name, split in found.items():
@@ -167,6 +189,8 @@ def training_texts(settings: Text, context: Context) -> Iterator[str]:
             "A tokenizer is trained on all of data.path. Give a few of the files, without data.streaming."
         )
     sources = sources_of(settings, context, "data.path")
+    if sources and sources[0].id_file:
+        raise DataError(f"{sources[0].name} holds token ids. A tokenizer is trained on text.")
 
     columns = settings.column_names or ["text"]
     ignored = set(map(folded, settings.ignore_fields))

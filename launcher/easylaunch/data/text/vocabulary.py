@@ -55,5 +55,11 @@ def _is_known_to_be_text(source: Any) -> bool:
         select(path, FileQuery("data.path", source.split))
     except DataError:  # The path may exist only on the job's hosts.
         return False
-    row = first_row(path, {name: name for name in source.column_names}, source.split)
+    row = first_row(path, {name: name for name in source.column_names}, source.split, source.transform)
     return not isinstance(row, dict) or not any(isinstance(cell, list) for cell in row.values())
+
+
+def is_tokenizer_known(context: Context) -> bool:
+    """Whether data.tokenizer made the data's ids. The default, bytes, did not if the model has another vocabulary."""
+    is_from_files = isinstance(context.config.data, Files | Mix)
+    return is_from_files and (context.tokenizer.digest != "bytes" or context.vocab_size == BYTES_SIZE)

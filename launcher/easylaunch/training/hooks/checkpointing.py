@@ -18,6 +18,7 @@ from easylaunch.runs.ranking import Ranking
 from easylaunch.training.attempt import RunAttempt
 from easylaunch.training.hooks.reporting import Reporting
 from easylaunch.training.run import Run
+from easylaunch.training.seeking import Start
 
 
 class Checkpointing:
@@ -27,6 +28,7 @@ class Checkpointing:
         saver: Saver,
         base_weights: Collection[str],
         loader: Loader,
+        start: Start,
         reporting: Reporting,
         ranking: Ranking,
         vote: Vote,
@@ -36,23 +38,24 @@ class Checkpointing:
         self.steps = list(attempt.steps)
         self.saver = saver
         self.loader = loader
+        self.start = start
         self.reporting = reporting
         self.ranking = ranking
         self.vote = vote
         self._base_weights = base_weights
-        self._first_step = max(self.steps, default=0) + 1
+        self._first_step = start.step + 1
         self._last_save_time = time.monotonic()
         self._unpruned_step: int | None = None
         """The step of the last save, until the old checkpoints have been pruned. Then None."""
 
     def on_start(self, run: Run) -> None:
-        self._record_eval_loss(run)
+        self._rank(run)
 
     def on_step_end(self, run: Run) -> None:
         self.saver.wait(block=False)
         if run.step == self._first_step:  # Check now that the hooks' state can be saved, not at the first checkpoint.
             hook_state.split(run.state.hooks, {})
-        self._record_eval_loss(run)
+        self._rank(run)
         is_due = not run.ending and self._is_due(run.step)
         if is_due:
             run.wait()
@@ -63,8 +66,16 @@ class Checkpointing:
         if is_due and not run.state.tally.streak:
             self._save(run)
 
+    def on_eval(self, run: Run) -> None:
+        metric = self.ranking.metric
+        if metric.startswith("eval/") and metric not in run.metrics:
+            known = ", ".join(name for name in run.metrics if name.startswith("eval/"))
+            raise TrainingError(f"checkpoint.best_metric {metric!r} is not evaluated. Use one of {known}.")
+
     def on_end(self, run: Run) -> None:
-        self._record_eval_loss(run)
+        self._rank(run)
+        if run.finished and self.settings.keep_best and not self.ranking.scores:
+            run.context.log.warning(f"checkpoint.keep_best has kept nothing: {self.ranking.metric} was never logged.")
         if self._has_folder and (run.step >= self._first_step or (run.finished and not self.steps)):
             self._save(run)
         with run.clock.timing("save"):
@@ -77,11 +88,11 @@ class Checkpointing:
         """Whether the run folder may be written. False while it still holds the run that this one will overwrite."""
         return self.reporting.sinks.is_open
 
-    def _record_eval_loss(self, run: Run) -> None:
-        if "eval/loss" in run.metrics:
-            losses = self.ranking.losses
-            self.ranking.losses = {step: losses[step] for step in losses.keys() & self.steps}
-            self.ranking.add({"step": run.step, "eval/loss": float(run.metrics["eval/loss"])})
+    def _rank(self, run: Run) -> None:
+        if (metric := self.ranking.metric) in run.metrics:
+            scores = self.ranking.scores
+            self.ranking.scores = {step: scores[step] for step in scores.keys() & self.steps}
+            self.ranking.add({"step": run.step, metric: float(run.metrics[metric])})
 
     def _prune(self, run: Run, is_last: bool = False) -> None:
         monitor = run.state.loss_monitor
@@ -97,7 +108,7 @@ class Checkpointing:
         return (
             any(every and step % every == 0 for every in (settings.every, settings.keep_every))
             or (settings.interval is not None and self._interval_has_passed(seconds(settings.interval)))
-            or (step in self.ranking.losses and step in self.ranking.best([*self.steps, step], settings.keep_best))
+            or (step in self.ranking.scores and step in self.ranking.best([*self.steps, step], settings.keep_best))
         )
 
     def _interval_has_passed(self, interval: float) -> bool:
@@ -131,6 +142,9 @@ class Checkpointing:
             record_fields["eval_loss"] = strict(self.reporting.sinks.latest.get("eval/loss"))
             items, metadata = to_checkpoint(state, self._base_weights)
             metadata |= {"next_rate": context.schedule(step), "stopped_early": run.stopped_early}
+            metadata["position"] = self.loader.position(state.cursor).to_json()
+            metadata["budget_tokens"] = self.start.tokens_at(step, self.loader, context.row_length)
+            metadata["eval_loss"] = strict(run.metrics.get("eval/loss"))
             self.saver.save(
                 index.CheckpointRef(self.folder, step), items, metadata, self.loader.iterator_state(), on_commit
             )
