@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+import time
 import tomllib
 from pathlib import Path
 
@@ -30,7 +31,8 @@ def blocks(language):
 
 def commands():
     lines = (line for block in blocks("sh") for line in block.replace("\\\n", "").splitlines())
-    return sorted({re.sub(r"\s+(#|>|\.\.\.).*", "", line) for line in lines if line.startswith("easylaunch ")})
+    found = {re.sub(r"\s+(#|>|\.\.\.).*", "", line) for line in lines if line.startswith("easylaunch ")}
+    return sorted(line for line in found if "study.toml" not in line and "runs/trunk" not in line)  # Those are run.
 
 
 def leaves(table, prefix=""):
@@ -68,6 +70,8 @@ def test_a_command_is_understood(line):
     """Slow, since some fetch their model's config."""
     Path("recipe.py").write_text("config = {}")
     Path("plan.toml").touch()
+    if "branch_from" in line:
+        tiny.train("runs/big", train={"steps": 1})
     Path("shakespeare.py").write_bytes((ROOT / "recipes/shakespeare.py").read_bytes())
     Path("sft").mkdir()
     Path("sft/model.safetensors").touch()
@@ -109,6 +113,32 @@ def test_the_first_steps_run_as_written(cli):
         shorter = ["--train.steps", 2, "--eval.max_batches", 1] if words[0] == "train" else []
         assert cli(*words, *shorter)[0] == 0
     assert tiny.record("first")["step"] == 2 and Path("report.html").exists() and Path("my-model/config.json").exists()
+
+
+@pytest.mark.slow
+def test_the_study_runs_as_written(cli, capsys):
+    """Only with a smaller model."""
+    page = (ROOT / "docs/study.md").read_text()
+    smaller = "\n[model]\nhidden_size = 16\nintermediate_size = 32\nnum_hidden_layers = 2\nnum_attention_heads = 2\n"
+    smaller += "num_key_value_heads = 2\n"
+    Path("study.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", page)[1].replace("= 128", "= 64") + smaller)
+    for line in re.findall(r"(?m)^easylaunch (.*)", page):
+        status, out, err = cli(*shlex.split(line))
+        assert status == 0, err
+        if line.startswith("status"):
+            assert re.findall(r"(?m)^(\d+) .*weights, optimizer", out) == ["100", "200", "300"]
+        if line.startswith("submit"):
+            deadline = time.monotonic() + 300
+            while {one["status"] for one in json.loads(cli("status", "runs/rates", "--json")[1])} != {"finished"}:
+                assert time.monotonic() < deadline
+                time.sleep(1)
+    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], {})
+    assert "train/loss" in capsys.readouterr().out and ">●</span>&nbsp;trunk<" in Path("report.html").read_text()
+    assert [tiny.record(f"runs/cool-{step}")["step"] for step in (100, 200, 300)] == [125, 250, 375]
+    assert tiny.curve("runs/cool-300", "train/lr")[375] == pytest.approx(3e-3 / 75)
+    chats = [tiny.curve(f"runs/{name}", "train/tokens/chats")[300] for name in ("trunk", "more-chats")]
+    assert chats[1] > 1.5 * chats[0] and Path("averaged/model.safetensors").exists()
+    assert 'skip_batches = ["201-220"]' in Path("runs/trunk/config.toml").read_text()
 
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():

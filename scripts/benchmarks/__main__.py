@@ -8,6 +8,7 @@ from collections.abc import Callable
 from benchmarks import (
     data,
     decoding,
+    ids,
     importing,
     kernels,
     lora,
@@ -31,6 +32,7 @@ others: dict[str, Callable[[], None]] = {
     "edits": pictures.edits,
     "kernels": kernels.measure,
     "data": data.measure,
+    "ids": ids.measure,
     "streams": streams.measure,
     "saving": saving.measure,
     "startup": startup.measure,

@@ -29,11 +29,8 @@ def corpus(path: Path, megabytes: float) -> str:
 
 def _loader_speed(path: str, cache: Path, batch_size: int, seq_len: int) -> float:
     config = load_config(data={"path": path, "seq_len": seq_len, "cache_dir": str(cache)})
-    loader, cursor, speeds = (
-        Loader(config.data.create(Context(config, Log("none"))).train, BatchSizes(batch_size), 0),
-        0,
-        [],
-    )
+    loader = Loader(config.data.create(Context(config, Log("none"))).train, BatchSizes(batch_size), 0)
+    cursor, speeds = 0, []
     batches = 10_000_000 // (batch_size * seq_len)
     for _ in range(5):
         start = time.perf_counter()

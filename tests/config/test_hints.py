@@ -17,7 +17,7 @@ OTHER_TRAINER = {
     "gradient_accumulation_steps: 4": "Use train.batch_size. Set it to the per-device batch size ×",
     "optimizer: paged_adamw_8bit": "Use optimizer.type.",
     "weight_decay: 0.0": "Did you mean optimizer.weight_decay?",
-    "warmup_ratio: 0.1": "Use scheduler.warmup_steps. Multiply",
+    "warmup_ratio: 0.1": "Use scheduler.warmup_ratio.",
     "wandb_project:": "Use log.wandb.project.",
     "dataloader_num_workers: 2": "There is no such setting. Loading",
     "train_on_inputs: false": "It belongs to data.type chat.",

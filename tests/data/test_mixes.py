@@ -97,7 +97,7 @@ def test_an_empty_source_is_named(streaming):
     [
         ({}, "data.sources is empty"),
         ({"a": {"seq_len": 8}}, "unknown key data.sources.a.seq_len. Did you mean data.seq_len"),
-        ({"a": {"weight": 0}}, "data.sources.a.weight = 0"),
+        ({"a": {"weight": 0}}, "all have the weight 0"),
         ({"a": easylaunch.Text()}, "Give a TextSource"),
         ({"a": {"type": "preference"}, "b": {}}, "mixes preference pairs with other rows"),
     ],
@@ -124,3 +124,28 @@ def test_one_template_suits_all_the_sources_and_held_out_rows_stay_so():
     assert "role" in Path("run/tokenizer/chat_template.jinja").read_text()
     with pytest.raises(easylaunch.RunError, match="data.sources.a.eval_fraction"):
         easylaunch.resume("run", data={"sources": {"a": {"eval_path": "a.jsonl"}}}, train={"steps": 2})
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_weights_can_be_shares_of_the_trained_tokens(streaming):
+    tiny.jsonl("short.jsonl", [{"text": "x" * (1 + number % 3)} for number in range(90)])
+    sources = {"long": {"path": "text.txt", "weight": 3}, "short": {"path": "short.jsonl", "packing": False}}
+    config = tiny.config(data={"sources": sources, "weight_unit": "tokens", "streaming": streaming})
+    batch = config.data.create(Context(config, tiny.QUIET)).train.take(np.arange(2000))
+    assert batch["mask"][batch["from/long"]].sum() / batch["mask"].sum() == pytest.approx(0.75, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data.stages 3.b=2 5.a=0", "stages = { 3 = { b = 2.0 }, 5 = { a = 0.0 } }"),
+        ("--data.stages.3.b 2", "stages = { 3 = { b = 2.0 } }"),
+        ("--data.stages 3.bb=2", "names 'bb', which is no source. Did you mean b?"),
+        ("--data.stages b=2", "must give weights by step"),
+        ("--data.stages 3.a=0 3.b=0", "all have the weight 0 after 3 steps"),
+        ("--data.stages 6.a=2", "data.stages has no effect"),
+    ],
+)
+def test_stages_as_flags(cli, flags, message):
+    sources = ["--data.sources.a.path", "text.txt", "--data.sources.b.path", "text.txt"]
+    assert message in "".join(cli("config", "--config", tiny.TINY, *sources, *flags.split())[1:])

@@ -147,3 +147,42 @@ def test_a_run_stopped_on_two_processes_is_finished_on_three_devices_of_one(trai
     assert job(*[["-m", "easylaunch", "export", "run", "out"]] * 2).start().wait() == [0, 0]
     head = load_file("out/model.safetensors")["lm_head.weight"]
     np.testing.assert_array_equal(head, tiny.stored("run", 100)["lm_head.weight"])
+
+
+RAMP_AND_STAGES = """
+import os, sys
+import numpy as np
+
+sys.path.insert(0, sys.argv[1])
+import tiny
+
+def keep(run):
+    np.save(f"{run.folder}-{run.step}-{run.context.hosts.index}-of-{run.context.hosts.count}.npy", run.batch["targets"])
+    if run.step == int(sys.argv[3]):
+        run.context.hosts.all_gather_object("written")
+        os.kill(os.getpid(), 9)
+
+sources = {"a": {"path": "a", "streaming": True, "cursors": 4, "shuffle_buffer": 16}, "b": {"path": "b.jsonl"}}
+data = {"sources": {name: one | {"packing": False} for name, one in sources.items()}}
+data["stages"] = {5: {"b": 3}, 8: {"a": 0}}
+train = {"tokens": 1000, "batch_size": 8, "batch_ramp": {3: 2, 6: 6}}
+checkpoint = {"every": 2, "asynchronous": False}
+tiny.train(sys.argv[2], data=data, train=train, checkpoint=checkpoint, hooks={"keep": tiny.hook(on_step_end=keep)})
+"""
+
+
+def test_a_ramp_and_stages_give_the_same_batches_on_one_process_and_on_two_across_a_kill(job):
+    Path("a").mkdir()
+    for number in range(4):
+        tiny.jsonl(f"a/{number}.jsonl", [{"text": f"a{number} {row}"} for row in range(30)])
+    tiny.jsonl("b.jsonl", [{"text": f"b {row}"} for row in range(60)])
+    for name, count, killed_at in (("whole", 1, 0), ("broken", 2, 5), ("broken", 2, 0)):
+        words = ["-c", RAMP_AND_STAGES, Path(tiny.__file__).parent, name, killed_at]
+        done = job(*[words] * count).start()
+        assert (done.wait() == [0] * count) == (not killed_at), done.said
+    whole = [np.load(f"whole-{step}-0-of-1.npy") for step in range(1, 12)]
+    assert list(map(len, whole)) == [2] * 3 + [6] * 3 + [8] * 5 and tiny.record("broken")["step"] == 11
+    assert len(np.unique(np.concatenate(whole), axis=0)) == 64
+    for step, batch in enumerate(whole, 1):
+        np.testing.assert_array_equal(np.concatenate([np.load(f"broken-{step}-{n}-of-2.npy") for n in (0, 1)]), batch)
+    assert tiny.curve("broken") == pytest.approx(tiny.curve("whole"), abs=1e-4)

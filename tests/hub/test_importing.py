@@ -32,7 +32,7 @@ def edit(**changes):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "remote code"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic' is not implemented"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 2, "mrope_section": [1]}}, "mrope_section"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2, "alpha": 1}}, "alpha"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5 is not implemented for llama"),
         ({"quantization_config": {"bits": 4}}, "weights are quantized"),
         ({"hidden_act": "xielu"}, "hidden_act = 'xielu'"),

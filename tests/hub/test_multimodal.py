@@ -12,6 +12,7 @@ import safetensors.numpy
 from PIL import Image
 
 import easylaunch
+import easylaunch.nn
 import tiny
 from easylaunch.build.model import build_model
 from easylaunch.data.text.tokenizer import Bytes, load_tokenizer
@@ -173,3 +174,63 @@ def test_the_packaged_shapes_are_those_of_transformers(name, family, changes, pa
     written, content = write_config(config.model)
     assert written == family
     assert canonical_architecture(read_config(content, "")) == canonical_architecture(config.model)
+
+
+@pytest.mark.parametrize(("family", "pattern"), [("qwen3_5", "A_log"), ("gemma4_text", r"mlp\.gate\.")])
+def test_peft_gets_the_whole_of_a_module_whose_own_weights_trained(family, pattern):
+    import peft
+
+    save_model(family, "base")
+    fine_tune("base", lora={"rank": 2, "also_train": [pattern]})
+    adapted = peft.PeftModel.from_pretrained(load_model("base"), easylaunch.export("run", "out", adapter=True)).eval()
+    assert np.abs(our_logits("run") - their_logits(adapted)).max() < 1e-4
+    assert np.abs(our_logits("run") - our_logits(model={"pretrained": "./out"})).max() < 1e-4
+
+
+def test_a_subclass_of_the_delta_net_gets_the_pretrained_weights():
+    model = save_model("qwen3_5", "base")
+    mixer = tiny.Component(
+        lambda context: type("Mine", (easylaunch.nn.GatedDeltaNet,), {})(context.config.model, context.rngs)
+    )
+    found = our_logits(model={"pretrained": "base", "mixer": mixer, "mixer_layers": [0]})
+    assert np.abs(found - their_logits(model)).max() < 1e-4
+
+
+def test_mistral3_with_no_head_and_no_word_on_tying_is_tied():
+    save_model("mistral3", "base")
+    config = json.loads(Path("base/config.json").read_text())
+    for table in (config, config["text_config"]):
+        del table["tie_word_embeddings"]
+    Path("base/config.json").write_text(json.dumps(config))
+    tensors = safetensors.numpy.load_file("base/model.safetensors")
+    kept = {name: one for name, one in tensors.items() if "lm_head" not in name}
+    safetensors.numpy.save_file(kept, "base/model.safetensors", {"format": "pt"})
+    assert np.abs(our_logits(model={"pretrained": "base"}) - their_logits(load_model("base"))).max() < 1e-4
+
+
+def test_an_export_with_another_tokenizer_has_its_ids_and_gives_fp8_towers_in_bfloat16():
+    import ml_dtypes
+
+    save_model("qwen3_vl", "base")
+    tensors = safetensors.numpy.load_file("base/model.safetensors")
+    name = next(name for name in tensors if name.endswith("attn.qkv.weight"))
+    tensors |= {name: tensors[name].astype(ml_dtypes.float8_e4m3fn), f"{name}_scale_inv": np.ones((), "f")}
+    safetensors.numpy.save_file(tensors, "base/model.safetensors", {"format": "pt"})
+    edit_config("base", quantization_config={"quant_method": "fp8", "weight_block_size": None})
+    fine_tune("base", data={"tokenizer": "bytes"})
+    out = easylaunch.export("run", "out")
+    assert json.loads((out / "config.json").read_text())["text_config"]["eos_token_id"] == 258
+    assert stored(out)[name][0] == "BF16"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"partial_rotary_factor": 0.5, "rope_scaling": {"rope_type": "linear", "factor": 2}},
+        {"layer_types": ["linear_attention"]},
+    ],
+)
+def test_a_design_is_not_exported_as_a_class_that_cannot_run_it(options):
+    name = "qwen3.5-9b" if "layer_types" in options else "tiny"
+    config = easylaunch.load_config(name, model=options | {"max_position_embeddings": 64})
+    assert write_config(config.model)[0] not in ("phi3", "qwen3_5_text")

@@ -49,6 +49,11 @@ def test_it_trains_and_its_run_resumes_and_exports_without_the_recipe(cli, monke
         status, _, said = cli(*command.split())
         assert status == 0, said
     Path("away").rename("base")
+    del FAMILIES["gemma"]
+    assert cli("train", "--config", "run/config.toml", "--run-dir", "fork", "--train.fork_from", "run")[0] == 0
+    easylaunch.register_family("gemma", "GemmaForCausalLM", module_names={"mlp": "ffn"})
+    assert "is now registered with other" in cli("export", "run", "other")[2]
+    del FAMILIES["gemma"]
     assert np.abs(our_logits("run") - their_logits(load_model("out"))).max() < 1e-4
 
 

@@ -48,7 +48,11 @@ REFERENCES = {
 @pytest.mark.parametrize("kind", REFERENCES)
 def test_stacked_layers_move_as_optax_moves_each_layer_alone(kind):
     updater = updater_of(optimizer={"type": kind}, model={"intermediate_size": 128, "hidden_size": 128})
-    layout, reference = updater.layout, optax.chain(optax.clip_by_global_norm(1.0), REFERENCES[kind])
+    assert_moves_as(updater, REFERENCES[kind], "_proj" if kind == "muon" else "")
+
+
+def assert_moves_as(updater, reference, among=""):
+    layout, reference = updater.layout, optax.chain(optax.clip_by_global_norm(1.0), reference)
     weights = random_like(layout.shapes, 0)
     state, expected = updater.initialize(weights), layout.unstack(weights)
     expected_state, step, expected_step = reference.init(expected), jax.jit(updater), jax.jit(reference.update)
@@ -58,8 +62,80 @@ def test_stacked_layers_move_as_optax_moves_each_layer_alone(kind):
         updates, expected_state = expected_step(layout.unstack(gradients), expected_state, expected)
         expected = optax.apply_updates(expected, updates)
     for name, weight in layout.unstack(weights).items():
-        if kind != "muon" or "_proj" in name:
+        if among in name:
             np.testing.assert_allclose(weight, expected[name], atol=1e-5, err_msg=name)
+
+
+GROUPS = {
+    "ends": {"pattern": "embed|head", "lr_factor": 10, "weight_decay": 0},
+    "first": {"pattern": r"layers\.0\.", "lr_factor": 0.5},
+    "norms": {"pattern": r"layers\.1\..*norm", "weight_decay": 0.3},
+}
+
+
+@pytest.mark.parametrize("kind", ["adamw", "adafactor"])
+def test_groups_move_as_a_separate_optax_optimizer_for_each(kind):
+    def reference(lr, decay, mask=matrices):
+        if kind == "adamw":
+            return optax.adamw(lr, 0.9, 0.95, weight_decay=decay, mask=mask)
+        return optax.adafactor(
+            lr, multiply_by_parameter_scale=False, weight_decay_rate=lr * decay, weight_decay_mask=mask
+        )
+
+    def label(name):
+        if "layers" not in name:
+            return "rest" if "norm" in name else "ends"
+        return "first" if ".0." in name else "norms" if "norm" in name else "rest"
+
+    def real_matrices(weights):
+        return {name: getattr(weight, "ndim", 0) == 2 for name, weight in weights.items()}
+
+    parts = {"ends": reference(0.1, 0, None), "norms": reference(0.01, 0.3, None)}
+    parts |= {"first": reference(0.005, 0.1, real_matrices), "rest": reference(0.01, 0.1, real_matrices)}
+    by_hand = optax.partition(parts, lambda weights: {name: label(name) for name in weights})
+    assert_moves_as(updater_of(optimizer={"type": kind, "groups": GROUPS}), by_hand)
+
+
+@pytest.mark.parametrize(("base", "kind"), [(easylaunch.AdamW, "adamw"), (easylaunch.Muon, "muon")])
+def test_a_built_in_optimizer_works_inside_a_users_chain(base, kind):
+    @dataclass(frozen=True)
+    class Halved(base):
+        def create(self, context):
+            return optax.chain(
+                optax.masked(super().create(context), lambda weights: {name: "norm" not in name for name in weights}),
+                optax.scale(0.5),
+            )
+
+    updater = updater_of(optimizer=Halved())
+    assert_moves_as(updater, optax.chain(REFERENCES[kind], optax.scale(0.5)), "_proj")
+
+
+@dataclass(frozen=True)
+class OwnCreate(easylaunch.AdamW):
+    def create(self, context):
+        return optax.sgd(context.schedule)
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"optimizer": {"groups": {"a": {"pattern": "nothing"}}}}, "groups.a.pattern: 'nothing' matches no weight"),
+        (
+            {"optimizer": {"groups": {"a": {"pattern": "mlp"}, "b": {"pattern": "up"}}}},
+            "is in optimizer.groups.a and in",
+        ),
+        ({"optimizer": {"groups": {"a": {"pattern": "embed"}}}, "lora": {"rank": 2}}, "no weight that trains"),
+        ({"optimizer": {"groups": {"a": {"lr_factor": 2}}}}, "groups.a.pattern has no default"),
+        (
+            {"optimizer": {"groups": {"a": {"pattern": "x", "lr_facter": 2}}}},
+            "Did you mean optimizer.groups.a.lr_factor",
+        ),
+        ({"optimizer": OwnCreate(groups={"a": easylaunch.Group(pattern="mlp")})}, "groups.a is not applied"),
+    ],
+)
+def test_a_group_that_would_do_nothing_or_is_ambiguous_is_refused(sections, message):
+    with pytest.raises(easylaunch.ConfigError, match=message):
+        updater_of(**sections)
 
 
 def test_muon_leaves_embeddings_head_and_norms_to_adamw():

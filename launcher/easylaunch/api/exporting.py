@@ -171,12 +171,13 @@ def _write(
     if adapter:
         _write_adapter(run, family, base, folder, dtype, log)
         return "peft"
+    ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     if untrained:
-        config = untrained.config_for(run.model_config, dtype)
+        has_same_tokenizer = (run.record.base or {}).get("same_tokenizer", True)
+        config = untrained.config_for(run.model_config, dtype, {} if has_same_tokenizer else ids)
         for name, text in untrained.files.items():
             (folder / name).write_text(text, "utf-8")
     else:
-        ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
         config |= ids | {"dtype": dtype, "torch_dtype": dtype}
     write_json(folder / "config.json", config)
     tensors = run.tensors() if run.has_parts else Names(run.model_config, family).to_files(run.tensors())
@@ -200,6 +201,8 @@ def _write_adapter(run: PretrainedRun, family: str, moved_base: str | None, fold
     if base["folders"] and not os.path.isfile(os.path.join(base["name"], "config.json")):
         advice = "Give PEFT an export of those weights."
         log.warning(f"The base, {base['name']}, is no folder that transformers loads. {advice}")
+    if names.family.text_families:
+        log.info(f"The adapter has the weight names of {names.family.architecture}, so give PEFT that class.")
     if grown:
         vocab_size = run.model_config.vocab_size
         log.warning(f"Call resize_token_embeddings({vocab_size}) on the base before PEFT loads this adapter.")

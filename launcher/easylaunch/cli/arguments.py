@@ -19,6 +19,9 @@ from easylaunch.schema.config import Config
 from easylaunch.schema.loading import resolve
 from easylaunch.schema.stored import require_trusted_configs
 
+SEVERAL = "several"
+"""Marks a repeatable flag that also takes several values at once."""
+
 
 @dataclass
 class Layers:
@@ -84,8 +87,9 @@ def split(command: type, argv: list[str]) -> tuple[list[str], dict[str, list[str
             if flags[name].hint is bool:
                 own[name] = [flag] if _take_switch(values) else []
             elif is_repeated(flags[name]):
-                own.setdefault(name, []).extend(f"{flag}={value}" for value in values[:1])
-                del values[:1]
+                count = len(values) if SEVERAL in unwrap(flags[name].hint)[1] else 1
+                own.setdefault(name, []).extend(f"{flag}={value}" for value in values[:count])
+                del values[:count]
             elif values:
                 own[name] = [f"{flag}={values.pop(0)}"]
             else:

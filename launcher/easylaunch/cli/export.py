@@ -2,9 +2,11 @@
 
 import sys
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from tyro.conf import Positional
+
+from easylaunch.cli.arguments import SEVERAL
 
 
 @dataclass
@@ -19,7 +21,7 @@ class Export:
     """The dtype of the exported weights. auto: the one that they were trained in, or float32 for a mix of several."""
     adapter: bool = False
     """Write the LoRA adapter alone, in PEFT's format."""
-    average: tuple[str, ...] = ()
+    average: Annotated[tuple[str, ...], SEVERAL] = ()
     """Export the mean of exactly these checkpoints: steps of the run, or other runs as RUN or RUN@STEP."""
     max_shard_size: str = "2GB"
     """The maximum size of a shard file, unless a single weight is larger."""

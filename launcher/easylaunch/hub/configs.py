@@ -216,6 +216,12 @@ def _first_that_fits(model_config: Transformer, names: list[str]) -> tuple[str, 
         needs_even_heads = name in ("llama", "gemma2", "gemma3_text", "gpt2")
         if needs_even_heads and model_config.hidden_size % model_config.num_attention_heads:
             continue
+        # transformers' Phi-3 takes no other scaling, and its hybrids need a layer of attention.
+        scaling = model_config.rope_scaling
+        if name == "phi3" and scaling and scaling.rope_type != "longrope":
+            continue
+        if name != OWN and len(model_config.linear_layers) == model_config.num_hidden_layers:
+            continue
         with contextlib.suppress(ConfigError):
             if canonical_architecture(read_config(config, name)) == canonical_decoder(model_config):
                 return name, config

@@ -32,6 +32,8 @@ def text_config(config: dict[str, Any], name: str, family: Family) -> tuple[str,
 def is_tied(config: dict[str, Any], inner: bool, has_head: Callable[[], bool | None]) -> bool:
     """transformers 4 went by the text model's key, `inner`, and 5 by the outer one. Where they differ, files decide."""
     outer = config.get(_TIED)
+    if outer is None and not inner and config.get("model_type") == "mistral3":  # Only its class is tied by default.
+        return has_head() is False
     if outer is None or outer == inner:
         return inner
     found = has_head()

@@ -149,7 +149,13 @@ def _whole_layers(trained: Collection[str], names: Names, has_token_rows: bool, 
         whole |= {embedding, head}
     if grown and PER_LAYER_EMBEDDING in names.shapes:
         whole.add(names.theirs(PER_LAYER_EMBEDDING).removesuffix(".weight"))
-    return whole
+    # PEFT stores a module with all that is inside it, as a delta net's projections are beside its decay rates.
+    modules = {name.rpartition(".")[0] for name in names.parts}
+    return whole | {module for module in modules if _is_inside(module, whole)}
+
+
+def _is_inside(module: str, others: Collection[str]) -> bool:
+    return module.startswith(tuple(f"{other}." for other in others))
 
 
 def base_weights_in_adapter(trained: Collection[str], names: Names, has_token_rows: bool, grown: bool) -> set[str]:
@@ -213,7 +219,7 @@ def adapter(
         "rank_pattern": wider,
         "alpha_pattern": {layer: _int_if_whole(lora.scale * rank) for layer, rank in wider.items()},
         "fan_in_fan_out": names.family.transposed,
-        "modules_to_save": sorted(whole) or None,
+        "modules_to_save": sorted(module for module in whole if not _is_inside(module, whole)) or None,
     }
     if expert_ranks:
         config["target_parameters"] = sorted(expert_ranks)

@@ -258,7 +258,10 @@ class PretrainedModel:
 
         if not self.family.has_untrained_parts:
             return None
-        return Untrained(self.config, kept_files(self.files, self.config, self.family), self._split_tensors()[1])
+        tensors = self._split_tensors()[1]
+        dequantized = {name: tensor.rounded("bfloat16") for name, tensor in tensors.items() if tensor.dtype is None}
+        tensors |= {name: replace(tensor, dtype="bfloat16") for name, tensor in dequantized.items()}
+        return Untrained(self.config, kept_files(self.files, self.config, self.family), tensors)
 
     def tensors(self) -> "Tensors":
         from easylaunch.hub.names import Names

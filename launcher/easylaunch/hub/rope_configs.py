@@ -26,6 +26,8 @@ def read_rope(rest: dict[str, Any], settings: dict[str, Any], model_type: str) -
         if local not in ({}, {"rope_type": "default"}):
             raise ValueError(f"rope_parameters.{SLIDING} {local} is not implemented")
         rope = dict(rope.get(FULL) or {})
+    elif rope and model_type == "olmo3":  # transformers ignores such a table.
+        raise ValueError(f"rope_parameters must have a table for {FULL}, and one for {SLIDING}")
     rope = {key: value for key, value in (rope | (settings["rope_scaling"] or {})).items() if value is not None}
     settings["rope_theta"] = rope.pop("rope_theta", settings["rope_theta"])
     rope_type = rope.pop("rope_type", rope.pop("type", "default"))

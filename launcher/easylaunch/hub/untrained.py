@@ -44,7 +44,7 @@ class Untrained(NamedTuple):
             config, files = json.loads(file.metadata()["easylaunch"])
         return cls(config, {name: text for name, text in files.items() if _is_kept_file(name)}, tensors)
 
-    def config_for(self, model_config: Transformer, dtype: str) -> dict[str, Any]:
+    def config_for(self, model_config: Transformer, dtype: str, token_ids: dict[str, Any]) -> dict[str, Any]:
         """config.json, with what training and exporting may have changed."""
         config = copy.deepcopy(self.config)
         config.pop("quantization_config", None)
@@ -55,6 +55,8 @@ class Untrained(NamedTuple):
             text[name] = getattr(model_config, key)
             if name in config or key == "tie_word_embeddings":
                 config[name] = text[name]
+        text |= token_ids
+        config |= {key: value for key, value in token_ids.items() if key in config}
         if model_config.hidden_size_per_layer_input:
             text["vocab_size_per_layer_input"] = model_config.vocab_size
         for table in [config, *(value for value in config.values() if isinstance(value, dict))]:

@@ -82,5 +82,10 @@ def registration_of(model: Any) -> dict[str, Any] | None:
 
 def restore_family(registration: dict[str, Any] | None) -> None:
     """Registers what a run has stored, unless the family is known by now."""
-    if registration and registration["model_type"] not in FAMILIES:
+    if not registration:
+        return
+    if (known := FAMILIES.get(registration["model_type"])) is None:
         register_family(**registration)
+    elif known.registration and (keys := [key for key in registration if known.registration[key] != registration[key]]):
+        fault = f"The run's family {registration['model_type']} is now registered with other {keys[0]}"
+        raise ConfigError(f"{fault}. Leave out that registration: the run has its own.")

@@ -37,7 +37,7 @@ def _stacks(config: ModelConfig, makers: PartMakers, rngs: nnx.Rngs) -> Any:
     stacks = {}
     for kind in dict.fromkeys(config.layer_kinds):
         layers = [layer for layer, own in enumerate(config.layer_kinds) if own == kind]
-        mixer_name = "linear_attn" if kind.mixer == "delta_net" else "self_attn"
+        mixer_name = "linear_attn" if kind.is_linear else "self_attn"
         make_block = partial(Block, config.layer_config(kind), *makers(kind), mixer_name=mixer_name)
         stacks[ranges_name(layers)] = stack(make_block, len(layers), rngs)
     return nnx.Dict(stacks) if len(stacks) > 1 else next(iter(stacks.values()))

@@ -66,7 +66,8 @@ def _listed(layer: Entry) -> list[Key]:
 
 
 def _of_own_run(layer: Entry, above: list[Entry]) -> Iterator[Key]:
-    if _TOKENIZER in _listed(layer):  # The tokenizer is "bytes" either way; removing it keeps it "not set".
+    has_defaults = isinstance(last_given([layer], "data", "type"), str)  # A stand-in for the section has none.
+    if has_defaults and _TOKENIZER in _listed(layer):  # It is "bytes" either way; removing it keeps it "not set".
         yield _TOKENIZER
     if SEQ_LEN in _listed(layer) and _changes(layer, above, "data.type"):
         yield SEQ_LEN

@@ -18,7 +18,7 @@ from easylaunch.schema.config import Config
 from easylaunch.schema.defaults import add_task_defaults
 from easylaunch.schema.derived import default_run_dir, without_derived
 from easylaunch.schema.inference import add_pretrained, last_given, with_inferred_types, with_pretrained_types
-from easylaunch.schema.trunk import with_trunk
+from easylaunch.schema.trunk import restore_family_of, with_trunk
 
 
 def resolve(
@@ -43,6 +43,8 @@ def resolve(
         try:
             read = [name] if isinstance(name, Entry) else files.read(files.find(name))
             layers += read
+            for layer in read:
+                restore_family_of(layer)
             # A recipe may be there only for what it registers.
             if isinstance(name, str) and not name.lower().endswith(".py") and len(read) == 1 and not read[0].value:
                 empty.append(name)

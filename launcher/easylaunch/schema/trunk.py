@@ -1,4 +1,4 @@
-"""The config of a branch's trunk, which lies beneath the branch's own layers."""
+"""A run's saved config as a layer, such as a trunk's, which lies beneath the layers of its branch."""
 
 import os
 import shlex
@@ -19,6 +19,16 @@ def saved_layer(folder: RunFolder) -> Entry:
     folder.saved_config()  # Raises a clear error if the file is damaged.
     restore_family(folder.record().family)
     return stored_layer(folder.config_file())
+
+
+def restore_family_of(layer: Entry) -> None:
+    """If the layer is a run's own config, registers the model family that the run has stored."""
+    if (
+        (file := layer.source.file)
+        and files.is_stored(file)
+        and (record := RunFolder(os.path.dirname(file)).stored_record())
+    ):
+        restore_family(record.family)
 
 
 def stored_layer(file: str) -> Entry:

@@ -31,6 +31,8 @@ class LayerKind(NamedTuple):
     """Whether it attends with no window, in a model that gives such layers heads of their own design."""
     shares_kv: bool = False
     """Whether it attends to an earlier layer's keys and values."""
+    is_linear: bool = False
+    """Whether its type is linear_attention. Its mixer's weights are named after that, whichever class it is."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,7 +214,9 @@ class Transformer(LanguageNetwork):
         kinds = []
         for layer in every:
             kind = LayerKind("delta_net", "experts" if layer in expert_layers else "dense")
-            if layer not in linear_layers:
+            if layer in linear_layers:
+                kind = kind._replace(is_linear=True)
+            else:
                 is_global = has_global_design and not windows[layer]
                 kind = kind._replace(mixer="attention", is_global=is_global, shares_kv=sources[layer] != layer)
             if self.mixer is not None and layer in (self.mixer_layers or every):
