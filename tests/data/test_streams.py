@@ -31,7 +31,7 @@ def loader(batch_size=4, **data):
 
 def texts(rows, start, steps, own=None):
     """The trained bytes of each row."""
-    batches = [rows.batch((start + step) * rows.batch_size, own)[0] for step in range(steps)]
+    batches = [rows.batch((start + step) * rows.sizes.at(0), own)[0] for step in range(steps)]
     pairs = [pair for batch in batches for pair in zip(batch["targets"], batch["mask"], strict=True)]
     return [bytes(ids[mask & (ids < 256)].tolist()).decode(errors="ignore") for ids, mask in pairs]
 

@@ -55,7 +55,8 @@ def test_execution_settings_just_apply(stopped, cli):
 )
 def test_resume_refuses_what_defines_the_run(flag, stopped, cli):
     status, _, err = cli("resume", "run", *flag.split())
-    assert status == 2 and f"{flag.split()[0][2:]}: " in err and "train.fork_from" in err
+    assert status == 2 and f"{flag.split()[0][2:]}: " in err 
+    assert ("train.branch_from" if flag.startswith(("--train", "--data")) else "train.fork_from") in err
     assert ("if their shapes stay" in err) == flag.startswith("--model")
 
 
@@ -193,7 +194,7 @@ def test_a_finished_run_says_which_changes_do_nothing(cli):
     tiny.train(hooks={"ema": {"type": "ema"}})
     assert 'do nothing: hooks.ema.type: "ema" → "none"' in cli(*RUN)[2]
     assert "--optimizer.lr 0.1 --train.steps MORE" in cli(*RUN, "--optimizer.lr", 0.1)[2]
-    assert "--train.fork_from" in cli("submit", "run@6")[2]
+    assert "--train.branch_from" in cli("submit", "run@6")[2]
 
 
 def test_a_run_that_a_hook_ended_goes_on_without_that_hook():

@@ -33,7 +33,8 @@ def test_an_adapter_is_read_as_trained_or_merged(made):
 
 
 def test_an_export_can_be_the_mean_of_steps_and_of_other_runs(whole, stopped, cli):
-    assert cli("export", "whole", "out", "--average", 2, 4, "run")[0] == 0
+    status, _, said = cli("export", "whole", "out", "--average", 2, 4, "run")
+    assert status == 0, said
     parts = [tiny.stored(*one)["lm_head.weight"] for one in (("whole", 2), ("whole", 4), ("run", 3))]
     np.testing.assert_allclose(load_file("out/model.safetensors")["lm_head.weight"], np.mean(parts, 0), atol=1e-7)
     assert "the mean of 3 checkpoints" in Path("out/README.md").read_text()

@@ -172,7 +172,7 @@ def _own_argument(command: type, argument: Field, lists_choices: bool) -> Struct
         hint = _value(argument.name.upper(), hint, lists_choices) if choices(hint) else hint
         hint = Annotated[hint, tyro.conf.PositionalMetavarFromFieldName, tyro.conf.DisallowNone]
     elif is_repeated(argument):
-        items = types.GenericAlias(tuple, (_value(flag, typing.get_args(hint)[0], lists_choices), ...))
+        items = types.GenericAlias(tuple, (_value(flag, typing.get_args(unwrap(hint)[0])[0], lists_choices), ...))
         hint = Annotated[items, tyro.conf.UseAppendAction]
     elif hint is not bool:
         hint = _value(flag, hint, lists_choices)

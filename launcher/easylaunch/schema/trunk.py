@@ -23,12 +23,9 @@ def saved_layer(folder: RunFolder) -> Entry:
 
 def restore_family_of(layer: Entry) -> None:
     """If the layer is a run's own config, registers the model family that the run has stored."""
-    if (
-        (file := layer.source.file)
-        and files.is_stored(file)
-        and (record := RunFolder(os.path.dirname(file)).stored_record())
-    ):
-        restore_family(record.family)
+    if (file := layer.source.file) and files.is_stored(file) and last_given([layer], "model", "family"):
+        record = RunFolder(os.path.dirname(file)).stored_record()
+        restore_family(record.family if record else None)
 
 
 def stored_layer(file: str) -> Entry:

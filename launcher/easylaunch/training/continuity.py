@@ -89,9 +89,11 @@ def check_content(folder: RunFolder, record: RunRecord, found: dict[str, str], r
         return
     fault = f"{' and '.join(dict.fromkeys(changed))}: the content is not what {folder} was trained on"
     run = shlex.quote(str(folder))
-    start = "fork_from {} keeps the weights" if "data.tokenizer" in changed else "branch_from {} keeps the progress"
+    is_from_0_1 = record.attempt is None  # Its checkpoints branch only with the same data.
+    is_branchable = "data.tokenizer" not in changed and not is_from_0_1
+    start = "branch_from {} keeps the progress" if is_branchable else "fork_from {} keeps the weights"
     advice = f"start anew: in another --run-dir (--train.{start.format(run)}), or with --overwrite."
-    if reading_changes and record.attempt is None:
+    if reading_changes and is_from_0_1:
         lines = [f"{fault}, since the files are read differently now:", *(f"  {one}" for one in reading_changes[:8])]
         raise RunError("\n".join([*lines, f"List the files that it was trained on in data.path, or {advice}"]))
     raise RunError(f"{fault}. Give the original, or {advice}")
