@@ -5,8 +5,9 @@ float32 logits, which tanh limits to ±`soft_cap` if that is set. The vocabulary
 token then crosses devices.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,10 +30,26 @@ class CrossEntropy(NamedTuple):
     """Tokens whose target has a higher logit than any other id. A tie is not correct."""
 
 
-class _Options(NamedTuple):
-    z_loss: float
-    soft_cap: float | None
+class FusedLoss(NamedTuple):
+    """A loss whose gradient is formed chunk by chunk in the forward pass, while the logits are at hand."""
+
+    of_chunk: Callable[..., tuple[Any, Array]]
+    """From (head, constants, hidden, weights, *per_token) to the sums, and the gradient for the uncapped logits."""
+    sums: Any
+    """The named tuple of those sums. Its first field is `total`."""
     sparse: bool
+
+    def zeros(self) -> Any:
+        return self.sums(*jnp.zeros(len(self.sums._fields)))
+
+    def __call__(
+        self, hidden: Array, head: Array, weights: Array, *per_token: Array, constants: Any, chunk_size: int | None
+    ) -> Any:
+        weights, per_token, constants = lax.stop_gradient((weights.astype(jnp.float32), per_token, constants))
+        order = _wanted_first(weights) if self.sparse else None
+        hidden, *others = _chunks(chunk_size, order, hidden, weights, *per_token)
+        total, *rest = _summed(self, head, constants, hidden, others)
+        return self.sums(total, *lax.stop_gradient(rest))
 
 
 def token_log_probs(
@@ -42,15 +59,17 @@ def token_log_probs(
     *,
     mask: Array | None = None,
     soft_cap: float | None = None,
+    temperature: float = 1.0,
     chunk_size: int | None = None,
 ) -> Array:
-    """Each target's log-probability. The backward pass computes each chunk's logits again.
+    """Each target's log-probability at `temperature`. The backward pass computes each chunk's logits again.
 
     With `mask`, the other tokens get 0 and cost next to nothing.
     """
 
     def log_probs(hidden: Array, targets: Array) -> Array:
-        return _log_probs(_logits(hidden, head.astype(hidden.dtype), soft_cap), targets)
+        logits = logits_of(hidden, head.astype(hidden.dtype), soft_cap)
+        return _log_probs(logits if temperature == 1 else logits / temperature, targets)
 
     def if_wanted(hidden: Array, targets: Array, mask: Array) -> Array:
         return mask * lax.cond(mask.any(), log_probs, lambda *_: jnp.zeros(mask.shape), hidden, targets)
@@ -84,10 +103,8 @@ def cross_entropy(
     of the matrix products that `token_log_probs` needs. `weights` are constants. If `sparse`, tokens of weight 0
     cost next to nothing.
     """
-    weights = lax.stop_gradient(weights.astype(jnp.float32))
-    chunks = _chunks(chunk_size, _wanted_first(weights) if sparse else None, hidden, targets, weights)
-    total, *others = _cross_entropy(head, chunks[0], chunks[1], chunks[2], _Options(z_loss, soft_cap, sparse))
-    return CrossEntropy(total, *lax.stop_gradient(others))
+    loss = FusedLoss(partial(_cross_entropy_chunk, z_loss, soft_cap), CrossEntropy, sparse)
+    return loss(hidden, head, weights, targets, constants=None, chunk_size=chunk_size)
 
 
 def _wanted_first(wanted: Array) -> Array:
@@ -114,15 +131,15 @@ def _chunks(chunk_size: int | None, order: Array | None, hidden: Array, *per_tok
         x = x if order is None else _permuted(jnp.asarray(x), order)
         return jnp.pad(x, [(0, count * size - tokens)] + [(0, 0)] * (x.ndim - 1)).reshape(count, size, *x.shape[1:])
 
-    return split(hidden.reshape(tokens, -1)), *(split(x.reshape(tokens)) for x in per_token)
+    return tuple(split(x.reshape(tokens, *x.shape[per_token[0].ndim :])) for x in (hidden, *per_token))
 
 
-def _logits(hidden: Array, head: Array, soft_cap: float | None) -> Array:
+def logits_of(hidden: Array, head: Array, soft_cap: float | None) -> Array:
     logits = _product("td,vd->tv", hidden, head)
     return logits if soft_cap is None else soft_cap * jnp.tanh(logits / soft_cap)
 
 
-def _is_target(logits: Array, targets: Array) -> Array:
+def is_target(logits: Array, targets: Array) -> Array:
     return lax.broadcasted_iota(jnp.int32, logits.shape, 1) == targets[:, None]
 
 
@@ -137,7 +154,7 @@ def _statistics(logits: Array, targets: Array) -> tuple[Array, Array, Array]:
     exponentials, and vectorizes only plain sums.
     """
     lowest = jnp.finfo(jnp.float32).min
-    others = jnp.where(_is_target(logits, targets), lowest, logits)
+    others = jnp.where(is_target(logits, targets), lowest, logits)
     if target().platform == "cpu":
         rival = others.max(-1)
         peak = jnp.maximum(rival, _picked(logits, targets))
@@ -165,16 +182,16 @@ def _log_probs_forward(logits: Array, targets: Array) -> tuple[Array, tuple[Arra
 def _log_probs_backward(saved: tuple[Array, ...], d_out: Array) -> tuple[Array, None]:
     logits, targets, peak, denominator = saved
     probabilities = jnp.exp(logits - peak[:, None]) / denominator[:, None]
-    return d_out[:, None] * (_is_target(logits, targets) - probabilities), None
+    return d_out[:, None] * (is_target(logits, targets) - probabilities), None
 
 
 _log_probs.defvjp(_log_probs_forward, _log_probs_backward)
 
 
-def _chunk(head: Array, hidden: Array, targets: Array, weights: Array, options: _Options) -> tuple[CrossEntropy, Array]:
-    """Returns one chunk's loss sums, and the gradient of `total` with respect to the logits before the soft cap."""
-    z_loss = options.z_loss
-    logits = _logits(hidden, head, options.soft_cap)
+def _cross_entropy_chunk(
+    z_loss: float, soft_cap: float | None, head: Array, _: None, hidden: Array, weights: Array, targets: Array
+) -> tuple[CrossEntropy, Array]:
+    logits = logits_of(hidden, head, soft_cap)
     peak, denominator, rival = _statistics(logits, targets)
     picked = _picked(logits, targets)
     exps = jnp.exp(logits - peak[:, None])
@@ -182,15 +199,13 @@ def _chunk(head: Array, hidden: Array, targets: Array, weights: Array, options: 
     nll = jnp.sum(weights * (log_z - picked))
     z = z_loss * jnp.sum(weights * jnp.square(log_z))
     scale = weights * (1 + 2 * z_loss * log_z) / denominator
-    d_logits = exps * scale[:, None] - jnp.where(_is_target(logits, targets), weights[:, None], 0)
-    if options.soft_cap is not None:
-        d_logits *= 1 - jnp.square(logits / options.soft_cap)
-    return CrossEntropy(nll + z, nll, z, jnp.sum(weights * (picked > rival))), d_logits.astype(hidden.dtype)
+    d_logits = exps * scale[:, None] - jnp.where(is_target(logits, targets), weights[:, None], 0)
+    if soft_cap is not None:
+        d_logits *= 1 - jnp.square(logits / soft_cap)
+    return CrossEntropy(nll + z, nll, z, jnp.sum(weights * (picked > rival))), d_logits
 
 
-def _sweep(
-    head: Array, hidden: Array, targets: Array, weights: Array, options: _Options
-) -> tuple[CrossEntropy, tuple[Array, Array]]:
+def _sweep(loss: FusedLoss, head: Array, constants: Any, hidden: Array, others: Any) -> tuple[Any, tuple[Array, Array]]:
     """Returns the loss sums, and the gradients for `head` and `hidden`. JAX skips the work for an unused gradient."""
     matrix = head.astype(hidden.dtype)
     # A CPU's fast matmul takes no transposed left operand, so there the head's gradient is accumulated transposed.
@@ -198,20 +213,21 @@ def _sweep(
     is_transposed = target().platform == "cpu"
     padding = ((0, 0), (0, 16))
 
-    def chunk(d_head: Array, xs: tuple[Array, Array, Array]) -> tuple[Array, tuple[CrossEntropy, Array]]:
-        sums, d_logits = _chunk(matrix, *xs, options)
+    def chunk(d_head: Array, xs: tuple[Array, ...]) -> tuple[Array, tuple[Any, Array]]:
+        sums, d_logits = loss.of_chunk(matrix, constants, *xs)
+        d_logits = d_logits.astype(hidden.dtype)
         d_hidden = jnp.einsum("tv,vd->td", d_logits, matrix)
         if is_transposed:
             part = _product("dt,tv->dv", lax.optimization_barrier(xs[0].T), d_logits)
             return d_head + jnp.pad(part, padding), (sums, d_hidden)
         return d_head + _product("tv,td->vd", d_logits, xs[0]), (sums, d_hidden)
 
-    def if_wanted(d_head: Array, xs: tuple[Array, Array, Array]) -> tuple[Array, tuple[CrossEntropy, Array]]:
-        nothing = CrossEntropy(*jnp.zeros(4)), jnp.zeros_like(xs[0])
-        return lax.cond(xs[2].any(), chunk, lambda d_head, _: (d_head, nothing), d_head, xs)
+    def if_wanted(d_head: Array, xs: tuple[Array, ...]) -> tuple[Array, tuple[Any, Array]]:
+        nothing = loss.zeros(), jnp.zeros_like(xs[0])
+        return lax.cond(xs[1].any(), chunk, lambda d_head, _: (d_head, nothing), d_head, xs)
 
     zeros = jnp.zeros_like(jnp.pad(head.T, padding) if is_transposed else head, jnp.float32)
-    d_head, per_chunk = lax.scan(if_wanted if options.sparse else chunk, zeros, (hidden, targets, weights))
+    d_head, per_chunk = lax.scan(if_wanted if loss.sparse else chunk, zeros, (hidden, *others))
     sums, d_hidden = per_chunk
     sums = jax.tree.map(jnp.sum, sums)
     if is_transposed:
@@ -219,22 +235,22 @@ def _sweep(
     return sums, (d_head.astype(head.dtype), d_hidden)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _cross_entropy(head: Array, hidden: Array, targets: Array, weights: Array, options: _Options) -> CrossEntropy:
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _summed(loss: FusedLoss, head: Array, constants: Any, hidden: Array, others: Any) -> Any:
     matrix = head.astype(hidden.dtype)
 
-    def chunk(xs: tuple[Array, Array, Array]) -> CrossEntropy:
-        return _chunk(matrix, *xs, options)[0]
+    def chunk(xs: tuple[Array, ...]) -> Any:
+        return loss.of_chunk(matrix, constants, *xs)[0]
 
-    def if_wanted(xs: tuple[Array, Array, Array]) -> CrossEntropy:
-        return lax.cond(xs[2].any(), chunk, lambda _: CrossEntropy(*jnp.zeros(4)), xs)
+    def if_wanted(xs: tuple[Array, ...]) -> Any:
+        return lax.cond(xs[1].any(), chunk, lambda _: loss.zeros(), xs)
 
-    return jax.tree.map(jnp.sum, lax.map(if_wanted if options.sparse else chunk, (hidden, targets, weights)))
+    return jax.tree.map(jnp.sum, lax.map(if_wanted if loss.sparse else chunk, (hidden, *others)))
 
 
-def _backward(options: _Options, saved: tuple[Array, Array], d_sums: CrossEntropy) -> tuple[Array, Array, None, None]:
+def _backward(loss: FusedLoss, saved: tuple[Array, Array], d_sums: Any) -> tuple[Array, None, Array, None]:
     d_head, d_hidden = ((d_sums.total * gradient).astype(gradient.dtype) for gradient in saved)
-    return d_head, d_hidden, None, None
+    return d_head, None, d_hidden, None
 
 
-_cross_entropy.defvjp(_sweep, _backward)
+_summed.defvjp(_sweep, _backward)

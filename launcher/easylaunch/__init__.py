@@ -13,17 +13,37 @@ if TYPE_CHECKING:
     from easylaunch.checkpoint.settings import Checkpoint
     from easylaunch.config.fields import Execution, Fixed, Settings, Tunable, replace
     from easylaunch.context import Context
-    from easylaunch.data.mixture.settings import ChatSource, Mix, PreferenceSource, TextSource
+    from easylaunch.data.mixture.settings import (
+        ChatSource,
+        LabelledSource,
+        Mix,
+        PreferenceSource,
+        PromptsSource,
+        TextSource,
+        UnpairedSource,
+    )
     from easylaunch.data.rows import Data
-    from easylaunch.data.settings import Chat, ImagePairs, Preference, Synthetic, Text
+    from easylaunch.data.settings import Chat, ImagePairs, Labelled, Preference, Prompts, Synthetic, Text, Unpaired
     from easylaunch.distributed.settings import Distributed
     from easylaunch.errors import ConfigError, DataError, Error, RunError, StorageError, TrainingError, UsageError
     from easylaunch.generation.image_sampler import ImageModel
     from easylaunch.generation.model import Model
+    from easylaunch.generation.scoring import Scorer
     from easylaunch.generation.text import Reply
     from easylaunch.models.registry import register_family
     from easylaunch.models.settings import RWKV, ImageTransformer, Lora, Mamba, RopeScaling, Transformer, VisionLanguage
-    from easylaunch.objectives.settings import DPO, ORPO, Flow, NextToken
+    from easylaunch.objectives.settings import (
+        DPO,
+        GRPO,
+        KTO,
+        ORPO,
+        Classify,
+        Distill,
+        Flow,
+        NextToken,
+        OnPolicy,
+        Reward,
+    )
     from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Group, Lion, Muon, Optimizer
     from easylaunch.optim.schedulers import WSD, Constant, Cosine, Linear, Scheduler, Sqrt
     from easylaunch.parallel.settings import Mesh
@@ -45,17 +65,18 @@ _NAMES = {
     "checkpoint.settings": "Checkpoint",
     "config.fields": "Execution Fixed Settings Tunable replace",
     "context": "Context",
-    "data.mixture.settings": "ChatSource Mix PreferenceSource TextSource",
+    "data.mixture.settings": "ChatSource LabelledSource Mix PreferenceSource PromptsSource TextSource UnpairedSource",
     "data.rows": "Data",
-    "data.settings": "Chat ImagePairs Preference Synthetic Text",
+    "data.settings": "Chat ImagePairs Labelled Preference Prompts Synthetic Text Unpaired",
     "distributed.settings": "Distributed",
     "errors": "ConfigError DataError Error RunError StorageError TrainingError UsageError",
     "generation.image_sampler": "ImageModel",
     "generation.model": "Model",
+    "generation.scoring": "Scorer",
     "generation.text": "Reply",
     "models.registry": "register_family",
     "models.settings": "RWKV ImageTransformer Lora Mamba RopeScaling Transformer VisionLanguage",
-    "objectives.settings": "DPO ORPO Flow NextToken",
+    "objectives.settings": "DPO GRPO KTO ORPO Classify Distill Flow NextToken OnPolicy Reward",
     "optim.optimizers": "SGD Adafactor AdamW Group Lion Muon Optimizer",
     "optim.schedulers": "WSD Constant Cosine Linear Scheduler Sqrt",
     "parallel.settings": "Mesh",
@@ -71,6 +92,8 @@ _MODULES = {name: module for module, names in _NAMES.items() for name in names.s
 __all__ = [
     "DPO",
     "EMA",
+    "GRPO",
+    "KTO",
     "ORPO",
     "RWKV",
     "SGD",
@@ -81,6 +104,7 @@ __all__ = [
     "Chat",
     "ChatSource",
     "Checkpoint",
+    "Classify",
     "Config",
     "ConfigError",
     "Constant",
@@ -88,6 +112,7 @@ __all__ = [
     "Cosine",
     "Data",
     "DataError",
+    "Distill",
     "Distributed",
     "EarlyStopping",
     "Error",
@@ -100,6 +125,8 @@ __all__ = [
     "ImagePairs",
     "ImageTransformer",
     "Kubernetes",
+    "Labelled",
+    "LabelledSource",
     "Linear",
     "Lion",
     "Local",
@@ -111,16 +138,21 @@ __all__ = [
     "Model",
     "Muon",
     "NextToken",
+    "OnPolicy",
     "Optimizer",
     "Preference",
     "PreferenceSource",
+    "Prompts",
+    "PromptsSource",
     "Reply",
     "Result",
+    "Reward",
     "RopeScaling",
     "Run",
     "RunError",
     "Samples",
     "Scheduler",
+    "Scorer",
     "Settings",
     "Slurm",
     "Sqrt",
@@ -134,6 +166,8 @@ __all__ = [
     "TrainingError",
     "Transformer",
     "Tunable",
+    "Unpaired",
+    "UnpairedSource",
     "UsageError",
     "VisionLanguage",
     "Wandb",

@@ -59,6 +59,8 @@ class Context:
     """Messages on how version 0.1 read the data files differently. The dict serves as an ordered set."""
     row: dict[str, tuple[int, ...]] | None = None
     """The shapes of one row's arrays, once there is data."""
+    frozen_models: dict[str, Any] = field(default_factory=dict)
+    """The teacher and the reward models that the objective has opened, by key."""
 
     data: "Data" = field(init=False)
     """The rows to train and to evaluate on."""

@@ -10,7 +10,7 @@ import easylaunch
 import tiny
 from easylaunch.data.chat.packing import pack
 from easylaunch.data.text.tokenizer import load_tokenizer
-from easylaunch.generation.prompts import Prompts
+from easylaunch.generation.prompts import PromptEncoder
 
 CASES = Path(tiny.TINY).with_name("cases")
 HEADED = (
@@ -143,9 +143,9 @@ def test_there_is_one_bos_and_eos_and_id_zero_are_trained(fusing):
 def test_a_prompt_for_generation_has_one_bos_too(fusing):
     tokenizer = load_tokenizer(fusing)
     tokenizer.chat_template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
-    assert [Prompts(tokenizer)(one, "").ids for one in ("a", talk("a"))] == [[97, 64], [97, 64, 98]]
+    assert [PromptEncoder(tokenizer)(one, "").ids for one in ("a", talk("a"))] == [[97, 64], [97, 64, 98]]
     tokenizer.bos_id = None
-    assert Prompts(tokenizer)("a", "").ids == [64]
+    assert PromptEncoder(tokenizer)("a", "").ids == [64]
 
 
 def test_a_special_token_that_the_text_spells_stays_text(capsys):

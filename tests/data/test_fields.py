@@ -19,7 +19,7 @@ from easylaunch.data.text.tokenizer import Bytes
 from easylaunch.errors import RunError
 from easylaunch.generation.loading import find, load_generator
 from easylaunch.generation.prompt_rows import prompts_of
-from easylaunch.generation.prompts import PromptDefaults, Prompts
+from easylaunch.generation.prompts import PromptDefaults, PromptEncoder
 from easylaunch.runs.record import RunRecord
 
 CASES = Path(tiny.TINY).with_name("cases") / "misread"
@@ -242,7 +242,7 @@ def test_a_mix_hands_its_settings_to_its_sources(cli):
 
 def test_prompt_rows_are_rendered_as_in_training():
     tokenizer = Bytes("{{ effort }} {{ tools | tojson }} {% for m in messages %}{{ m.content }}<eos>{% endfor %}")
-    encode = Prompts(tokenizer)
+    encode = PromptEncoder(tokenizer)
     encode.defaults = PromptDefaults.of(RunRecord(chat_template_kwargs={"effort": "high"}))
     rows = {
         "a": {"prompt": "Q", "system": "S", "tools": [{"name": "f"}], "id": 1},

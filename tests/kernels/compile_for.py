@@ -45,7 +45,7 @@ def lowered_step(devices, mesh, packing=True, rank=0, expert=1, **model):
     objective = context.config.objective.create(context)
     step = build_step(context, build_compiler(context, Clock()), objective, updater)
     batch = abstract_batch(objective, layout, row, 32)
-    return step.trace(batch, *abstract_arguments(updater)), context.record.choices["attention"]
+    return step.trace(batch, *abstract_arguments(updater, objective)), context.record.choices["attention"]
 
 
 def matrix_products(text):

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 import easylaunch
 import tiny
 from easylaunch.data.text.tokenizer import load_tokenizer
-from easylaunch.generation.prompts import Prompts
+from easylaunch.generation.prompts import PromptEncoder
 from pictures import data_url, noise, rows_for, sections, turns
 from reference import our_model
 
@@ -82,7 +82,7 @@ def test_logits_match_on_a_random_model_with_none_one_and_two_images_in_a_row():
 @pytest.mark.parametrize("splits", [True, False])
 def test_ids_and_pixels_equal_the_processors(splits):
     shape = easylaunch.load_config(model={"pretrained": SMOL, "image_splitting": splits}).model
-    encode, processor = Prompts(load_tokenizer(SMOL), shape), processor_of(SMOL, do_image_splitting=splits)
+    encode, processor = PromptEncoder(load_tokenizer(SMOL), shape), processor_of(SMOL, do_image_splitting=splits)
     between = [{"type": "text", "text": "This: "}, {"type": "image", "image": noise(1, 3, 500).convert("L")}]
     later = [
         {"role": "assistant", "content": [{"type": "text", "text": "Noise."}]},

@@ -126,7 +126,7 @@ def test_gradients_cross_the_data_axis_once_however_many_micro_batches(devices):
     devices(8)
     context, parts = parts_of(mesh={"data": 8}, train={"batch_size": 32, "micro_batch_size": 1})
     batch = jax.device_put(parts.loader.batch(0)[0], batch_sharding(context.mesh))
-    text = parts.step.trace(batch, *step_arguments(parts.current_run.state, 0, 0)).compile().as_text()
+    text = parts.step.trace(batch, *step_arguments(parts.current_run.state, {}, 0, 0)).compile().as_text()
     loops, entry = text.split("\nENTRY ")
     assert " all-reduce(" in entry and " all-reduce(" not in loops
 

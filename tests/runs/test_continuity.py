@@ -55,7 +55,7 @@ def test_execution_settings_just_apply(stopped, cli):
 )
 def test_resume_refuses_what_defines_the_run(flag, stopped, cli):
     status, _, err = cli("resume", "run", *flag.split())
-    assert status == 2 and f"{flag.split()[0][2:]}: " in err 
+    assert status == 2 and f"{flag.split()[0][2:]}: " in err
     assert ("train.branch_from" if flag.startswith(("--train", "--data")) else "train.fork_from") in err
     assert ("if their shapes stay" in err) == flag.startswith("--model")
 

@@ -64,6 +64,8 @@ def score(
             advice = f"For the trained ones, name the run: {shlex.quote(str(folder))}"
             resolved.notices.append(f"This evaluates the starting weights. {advice}")
     config = resolved.config
+    if problems := list(config.objective_problems()):
+        raise ConfigError(*problems)
     config.check_data(training=False)
     if not checkpoint and (start := config.train.branch_from or config.train.fork_from):
         return _score(resolved, find_checkpoint(start), is_own=bool(config.train.branch_from))
@@ -87,6 +89,7 @@ def _score(resolved: Resolved[Config], checkpoint: CheckpointRef | None, is_own:
     from easylaunch.checkpoint.restore import restore_hooks
     from easylaunch.training.evaluation import build_evaluator
     from easylaunch.training.preparation import build_preparation
+    from easylaunch.training.rollouts import build_rollouts
 
     config = resolved.config
     with contextlib.ExitStack() as stack:
@@ -101,6 +104,7 @@ def _score(resolved: Resolved[Config], checkpoint: CheckpointRef | None, is_own:
         if warning := unused_accelerator_warning(jax.default_backend()):
             log.warning(warning)
         context = Context(config, log, training=False, hosts=job.hosts)
+        context.total_steps = checkpoint.step if checkpoint else 0
         if checkpoint:
             use_checkpoint(context, checkpoint, is_own)
             _warn_of_differences(checkpoint, context, is_own)
@@ -123,15 +127,14 @@ def _score(resolved: Resolved[Config], checkpoint: CheckpointRef | None, is_own:
             return weights | load_weights(context, fork, weights.keys() - base_only_weights(context, checkpoint))
 
         stack.enter_context(job.watching(lambda: (clock.switches, log.advances)))
-        evaluator = build_evaluator(context, compiler, objective, data)
+        evaluator = build_evaluator(context, compiler, objective, data, build_rollouts(context, compiler, objective))
         assert evaluator is not None
         if prepare := build_preparation(context, compiler, objective):
             # The run's cached `prepare` results are valid only for the same model: not a quantized one, say.
             folder = checkpoint.folder if checkpoint and is_own and not _model_changes(checkpoint, config) else None
-            load_once = functools.cache(starting_weights)
-            evaluator.sources = {name: prepare(rows, load_once, folder) for name, rows in evaluator.sources.items()}
+            evaluator.prepare(prepare, functools.cache(starting_weights), folder)
         hooks = restore_hooks(checkpoint, layout, config.hooks) if checkpoint and is_own else {}
-        return evaluator(State(weights, {}, None, hooks=hooks).eval_weights, log) or {}
+        return evaluator(State(weights, {}, None, hooks=hooks).eval_weights, log, context.total_steps) or {}
 
 
 def _model_changes(checkpoint: CheckpointRef, config: Config) -> list[Change]:

@@ -16,6 +16,7 @@ from easylaunch.data.text.tokenizer import Tokenizer, load_tokenizer
 from easylaunch.distributed.joining import is_first_process
 from easylaunch.distributed.membership import is_first_launched
 from easylaunch.errors import UsageError
+from easylaunch.hub import classifiers
 from easylaunch.hub.averaging import AveragedRun
 from easylaunch.hub.card import is_our_card, model_card
 from easylaunch.hub.configs import weights_family, write_config
@@ -132,13 +133,16 @@ def _write(
         tokenizer.add_special(run.model_config.special_tokens)
     if (kwargs := run.record.chat_template_kwargs) and tokenizer.chat_template:
         tokenizer.chat_template = with_defaults(tokenizer.chat_template, kwargs)
+    has_score_head = run.is_built_in and bool(getattr(run.model_config, "labels", None))
+    if has_score_head and (pad_id := run.model_config.pad_token_id) is not None:
+        tokenizer.for_transformers.pad_token = tokenizer.for_transformers.convert_ids_to_tokens(pad_id)
     if run.is_built_in or "tokenizer" in run.config["data"]:
         _write_tokenizer(tokenizer, folder)
     if not run.is_built_in:
         write_weights(folder, "model", run.tensors(), dtype, shard_bytes, log)
         return None
     family, config = write_config(run.model_config, run.has_parts)
-    untrained = None if run.has_parts or adapter else run.untrained()
+    untrained = None if run.has_parts or adapter or has_score_head else run.untrained()
     if untrained or adapter:
         family = weights_family(run.model_config)
     is_own = OWN in (family, config.get("text_config", {}).get("model_type"))
@@ -162,12 +166,8 @@ def _write(
     elif getattr(run.model_config, "family", None) not in (None, family):
         log.warning(f"The family {run.model_config.family} cannot hold this shape, so it is written as {family}.")
     generation = _generation(run, tokenizer)
-    write_json(folder / "generation_config.json", generation)
-    # In generation_config.json, a stop string would make every plain call of `generate` fail.
-    if isinstance(ending := run.record.end_of_turn, str):
-        log.warning(f"A turn ends with {ending!r}, which is no token. Give that to generation as a stop string.")
-    elif adapter and ending not in (None, *stop_ids(run.base_model_ref["generation"], None)):
-        log.warning("PEFT takes the base's stop tokens. Pass generate the generation_config.json of this folder.")
+    if not has_score_head:
+        _write_generation(run, generation, adapter, folder, log)
     if adapter:
         _write_adapter(run, family, base, folder, dtype, log)
         return "peft"
@@ -179,10 +179,24 @@ def _write(
             (folder / name).write_text(text, "utf-8")
     else:
         config |= ids | {"dtype": dtype, "torch_dtype": dtype}
+    if has_score_head:
+        config = classifiers.with_head(config, run.model_config)
+        if not is_own and family not in classifiers.IN_TRANSFORMERS:
+            is_own = True
+            log.warning(f"transformers has no classifier of the family {family}, so only easylaunch loads the export.")
     write_json(folder / "config.json", config)
     tensors = run.tensors() if run.has_parts else Names(run.model_config, family).to_files(run.tensors())
     write_weights(folder, "model", tensors, dtype, shard_bytes, log, untrained.tensors if untrained else None)
     return None if is_own else "transformers"
+
+
+def _write_generation(run: PretrainedRun, generation: dict[str, Any], adapter: bool, folder: Path, log: Log) -> None:
+    write_json(folder / "generation_config.json", generation)
+    # In generation_config.json, a stop string would make every plain call of `generate` fail.
+    if isinstance(ending := run.record.end_of_turn, str):
+        log.warning(f"A turn ends with {ending!r}, which is no token. Give that to generation as a stop string.")
+    elif adapter and ending not in (None, *stop_ids(run.base_model_ref["generation"], None)):
+        log.warning("PEFT takes the base's stop tokens. Pass generate the generation_config.json of this folder.")
 
 
 def _write_adapter(run: PretrainedRun, family: str, moved_base: str | None, folder: Path, dtype: str, log: Log) -> None:
@@ -201,7 +215,10 @@ def _write_adapter(run: PretrainedRun, family: str, moved_base: str | None, fold
     if base["folders"] and not os.path.isfile(os.path.join(base["name"], "config.json")):
         advice = "Give PEFT an export of those weights."
         log.warning(f"The base, {base['name']}, is no folder that transformers loads. {advice}")
-    if names.family.text_families:
+    if labels := run.model_config.labels:
+        arguments = f"id2label={dict(enumerate(labels))}, pad_token_id={run.model_config.pad_token_id}"
+        log.info(f"Give PEFT the base as AutoModelForSequenceClassification loads it, with {arguments}.")
+    elif names.family.text_families:
         log.info(f"The adapter has the weight names of {names.family.architecture}, so give PEFT that class.")
     if grown:
         vocab_size = run.model_config.vocab_size

@@ -4,7 +4,14 @@ import os
 from typing import Any
 
 from easylaunch.errors import UsageError
-from easylaunch.generation.loading import find, load_generator, load_image_model, makes_images
+from easylaunch.generation.loading import (
+    find,
+    has_score_head,
+    load_generator,
+    load_image_model,
+    load_scorer,
+    makes_images,
+)
 from easylaunch.reporting.log import Log
 
 
@@ -16,7 +23,7 @@ def load(
     trust_code: bool = False,
     **sections: Any,
 ) -> Any:
-    """Loads a model for generation. Returns a `Model`, or an `ImageModel` if it generates images.
+    """Loads a model for inference. Returns a `Model`; an `ImageModel` if it makes images; or a `Scorer`.
 
     `name` is RUN, RUN@STEP, RUN@best, a folder or a hub id. `sections` override config sections, as in
     `model={"quantization": "nf4"}`. `context` is the maximum number of tokens in a prompt plus its reply. `batch_size`
@@ -33,4 +40,6 @@ def load(
     with Log() as log:
         if makes_images(model_ref):
             return load_image_model(model_ref, log, batch_size)
+        if has_score_head(model_ref):
+            return load_scorer(model_ref, log)
         return Model(load_generator(model_ref, log), batch_size)

@@ -222,8 +222,8 @@ def _result_of_finished_run(attempt: RunAttempt, context: Context) -> Result:
     data_settings_changed = attempt.changed("data.")
     context.hosts = Hosts()  # From here on, no process waits for another.
     with (
-        contextlib.nullcontext() if data_settings_changed else contextlib.suppress(DataError)
-    ):  # Its data may be long gone.
+        contextlib.nullcontext() if data_settings_changed else contextlib.suppress(DataError, ConfigError)
+    ):  # Its data, or its teacher, may be long gone.
         attempt.identify_data(context)
     for change in attempt.sources.changes(record.sources, going_on=False):
         log.warning(change)

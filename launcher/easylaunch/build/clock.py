@@ -29,6 +29,10 @@ class Clock:
         finally:
             self._switch(outer)
 
-    def read(self, *activities: str) -> float:
+    def tick(self) -> None:
+        """Shows the watchdog that a long activity is making progress."""
         self._switch(self._current)
+
+    def read(self, *activities: str) -> float:
+        self.tick()
         return sum(self.seconds[activity] for activity in activities)

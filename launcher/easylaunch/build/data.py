@@ -14,7 +14,7 @@ from easylaunch.parallel.microbatches import batch_devices
 
 
 def check_batch_size(context: Context) -> None:
-    if problems := list(context.config.train.batch_problems(batch_devices(context.mesh))):
+    if problems := list(context.config.batch_problems(batch_devices(context.mesh))):
         raise ConfigError(*problems)
 
 
@@ -34,7 +34,11 @@ def build_data(context: Context) -> Data:
     datasets = list(data.eval_sources.values()) if data.train is None else [data.train]
     for rows in datasets:
         context.row = (context.row or {}) | {name: array.shape[1:] for name, array in blank(rows).items()}
-    if isinstance(context.config.model, VisionLanguage) and "pixels" not in (context.row or {}):
+    if (
+        isinstance(context.config.model, VisionLanguage)
+        and "pixels" not in (context.row or {})
+        and not config.replies_per_prompt
+    ):
         context.log.warning(
             "The data has no images. They are read from chats: see data.type and data.columns images=NAME."
         )

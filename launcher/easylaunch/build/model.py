@@ -17,6 +17,7 @@ from easylaunch.models.layout import Layout
 from easylaunch.models.lora import attach
 from easylaunch.models.quantization import CODES, FORMATS
 from easylaunch.models.settings import KINDS, LanguageNetwork, Network
+from easylaunch.models.settings.score_head import SCORE
 from easylaunch.reporting.log import Log
 from easylaunch_kernels import fp8
 from easylaunch_kernels.target import Target, target
@@ -37,6 +38,8 @@ def build_model(context: Context, announce: bool = True) -> Layout:
         model = context.config.model.create(context)
         if lora.rank and isinstance(model, nnx.Module):
             _compare_with_base(context, model)
+            if isinstance(model, LanguageModel) and model.score is not None:
+                context.record.new_weights = sorted({*context.record.new_weights, SCORE})
             attach(model, lora, token_ids, set(context.record.new_weights), context.rngs)
         if isinstance(model, LanguageModel) and (format := getattr(context.config.model, "quantization", None)):
             new = set(context.record.new_weights)

@@ -1,5 +1,6 @@
 """The one training step, for every objective."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,12 @@ from jax.sharding import Mesh
 
 from easylaunch.build.compiling import Compiler, Program
 from easylaunch.context import Context
+from easylaunch.data.chat.replies import blank_replies
 from easylaunch.models.layout import Layout, Weights, shardings
 from easylaunch.models.reports import Reports
 from easylaunch.objectives.terms import Objective, Terms, means, minimized, reports, terms, totals, training_loss
 from easylaunch.optim.updater import Updater
-from easylaunch.parallel.microbatches import accumulate, batch_devices, batch_sharding
+from easylaunch.parallel.microbatches import accumulate, batch_devices, batch_sharding, mapped
 
 Batch = dict[str, Array]
 _DROPOUT_STREAM = 0x64726F70
@@ -38,23 +40,55 @@ def row_keys(seed: Array, step: Array, rows: int) -> Array:
     return jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(rows)))
 
 
+def constant_shapes(objective: Any) -> dict[str, Any]:
+    return {name: model.layout.shapes for name, model in getattr(objective, "frozen_models", {}).items()}
+
+
+def constants_of(objective: Any) -> dict[str, Weights]:
+    """The weights of the objective's frozen models, such as a teacher, by name."""
+    return {name: model.weights for name, model in getattr(objective, "frozen_models", {}).items()}
+
+
+def shared_inputs(
+    objective: Any, layout: Layout, weights: Weights, constants: dict[str, Weights], batch: Batch, micro_batches: int
+) -> dict[str, Any]:
+    """What every micro-batch gets beside its rows: the constants, and the objective's sums over the whole batch."""
+    if not hasattr(objective, "statistics"):
+        return constants
+
+    def statistics(arguments: tuple[Weights, Any], rows: Batch) -> tuple[None, Any]:
+        without_keys = {name: array for name, array in rows.items() if name != "rng"}
+        return None, objective.statistics(layout.model(arguments[0]), without_keys | arguments[1])
+
+    return constants | {
+        "statistics": accumulate(statistics, (weights, constants), batch, layout.mesh, micro_batches)[1]
+    }
+
+
 def _gradient(
-    objective: Objective, updater: Updater, micro_batches: int, weights: Weights, frozen: Weights, batch: Batch
+    objective: Objective,
+    updater: Updater,
+    micro_batches: int,
+    weights: Weights,
+    frozen: Weights,
+    constants: dict[str, Weights],
+    batch: Batch,
 ) -> tuple[Weights, Terms]:
     layout = updater.layout
+    shared = shared_inputs(objective, layout, weights | frozen, constants, batch, micro_batches)
 
-    def terms_of(weights: Weights, frozen: Weights, rows: Batch) -> Terms:
+    def terms_of(weights: Weights, frozen: Weights, shared: dict[str, Any], rows: Batch) -> Terms:
         keys = jax.random.wrap_key_data(rows["rng"])
-        return terms(objective, layout.model(weights | frozen, keys[0]), rows | {"rng": keys})
+        return terms(objective, layout.model(weights | frozen, keys[0]), rows | shared | {"rng": keys})
 
-    def count_terms(arguments: tuple[Weights, Weights], rows: Batch) -> tuple[None, list[Array]]:
+    def count_terms(arguments: tuple[Weights, Weights, Any], rows: Batch) -> tuple[None, list[Array]]:
         return None, [count for _, count in minimized(terms_of(*arguments, rows))]
 
     def micro_batch_loss(
-        weights: Weights, frozen: Weights, counts: list[Array] | None, rows: Batch
+        weights: Weights, frozen: Weights, shared: dict[str, Any], counts: list[Array] | None, rows: Batch
     ) -> tuple[Array, Terms]:
         """These rows' contribution to the whole batch's loss."""
-        own_terms = terms_of(weights, frozen, rows)
+        own_terms = terms_of(weights, frozen, shared, rows)
         sums, own_counts = zip(*minimized(own_terms), strict=True)
         return training_loss(list(zip(sums, jax.lax.stop_gradient(counts or own_counts), strict=True))), own_terms
 
@@ -64,8 +98,9 @@ def _gradient(
     # A first pass gets the whole batch's counts, which normalize the loss. They seldom depend on the model, and then
     # the compiler drops the model from this pass.
     is_split = micro_batches > 1 or layout.mesh.shape["data"] > 1
-    counts = accumulate(count_terms, (weights, frozen), batch, layout.mesh, micro_batches)[1] if is_split else None
-    return accumulate(gradient, (weights, frozen, counts), batch, layout.mesh, micro_batches, updater.trainable)
+    arguments = weights, frozen, shared
+    counts = accumulate(count_terms, arguments, batch, layout.mesh, micro_batches)[1] if is_split else None
+    return accumulate(gradient, (*arguments, counts), batch, layout.mesh, micro_batches, updater.trainable)
 
 
 def _layer_norms(gradients: Weights, layout: Layout) -> Weights:
@@ -82,11 +117,12 @@ def _jit_train_step(
     layout, replicated = updater.layout, updater.layout.replicated
 
     def train_step(
-        batch: Batch, weights: Weights, opt_state: Any, frozen: Weights, seed: Array, step: Array, lr: Array
-    ) -> tuple[Weights, Any, Weights, Outcome]:
+        batch: Batch, weights: Weights, opt_state: Any, frozen: Weights, constants: Any, seed: Array, step: Array,
+        lr: Array,
+    ) -> tuple[Weights, Any, Weights, Outcome]:  # fmt: skip
         batch = batch | {"rng": row_keys(seed, step, len(batch["valid"]))}
         count = micro_batch_count(batch, layout.mesh, micro_batch_size)
-        gradients, batch_terms = _gradient(objective, updater, count, weights, frozen, batch)
+        gradients, batch_terms = _gradient(objective, updater, count, weights, frozen, constants, batch)
         finite = jnp.isfinite(training_loss(minimized(batch_terms)))
         weights, opt_state, grad_norm, applied = updater(weights, opt_state, gradients, lr, finite)
         norms = {"grad_norm": grad_norm, "weight_norm": optax.tree.norm(optax.tree.cast(weights, jnp.float32))}
@@ -97,10 +133,11 @@ def _jit_train_step(
 
     state = shardings(updater.trainable), shardings(updater.shapes)
     frozen = {name: shape.sharding for name, shape in layout.shapes.items() if name not in updater.trainable}
+    constants = shardings(constant_shapes(objective))
     return Program(
         compiler,
         train_step,
-        in_shardings=(batch_sharding(layout.mesh), *state, frozen, replicated, replicated, replicated),
+        in_shardings=(batch_sharding(layout.mesh), *state, frozen, constants, replicated, replicated, replicated),
         out_shardings=(*state, {name: frozen[name] for name in updater.buffers}, replicated),
         donate_argnums=(1, 2),
     )
@@ -108,9 +145,18 @@ def _jit_train_step(
 
 def micro_batch_size(context: Context) -> int:
     """The most rows that a device computes at once: as recorded, or else as the config says."""
-    train, devices = context.config.train, batch_devices(context.mesh)
-    recorded = context.record.choices.get("micro_batch_size")
-    return int(recorded or train.batch_size // devices // train.micro_batches(devices))
+    config = context.config
+    most = context.record.choices.get("micro_batch_size") or config.train.micro_batch_size
+    if most == "auto":
+        most = largest_micro_batch(context, context.mesh.devices.flat[0].platform)
+    return int(min(most, config.rows_per_step // batch_devices(context.mesh)))
+
+
+def largest_micro_batch(context: Context, platform: str) -> int:
+    """The limit for auto. A batch of replies ends in padding, which is skipped only by whole micro-batches."""
+    if not context.config.replies_per_prompt:
+        return context.config.train.batch_size
+    return max((1024 if platform == "cpu" else 16384) // (context.row_length or 1), 1)
 
 
 def micro_batch_count(batch: Batch, mesh: Mesh, most_rows: int) -> int:
@@ -122,6 +168,29 @@ def micro_batch_count(batch: Batch, mesh: Mesh, most_rows: int) -> int:
 def build_step(context: Context, compiler: Compiler, objective: Any, updater: Updater) -> Program:
     rows = context.record.choices["micro_batch_size"] = micro_batch_size(context)
     return _jit_train_step(compiler, objective, updater, rows, context.config.log.grad_norms)
+
+
+def forward_program(
+    compiler: Compiler, layout: Layout, function: Callable[[Any, Batch], Any], most_rows: int
+) -> Program:
+    """A program of a batch and the weights. It gives every process the results of `function(model, rows)`, by row."""
+
+    def forward(batch: Batch, weights: Weights) -> Any:
+        count = micro_batch_count(batch, layout.mesh, most_rows)
+        return mapped(lambda weights, rows: function(layout.model(weights), rows), weights, batch, layout.mesh, count)
+
+    placements = batch_sharding(layout.mesh), shardings(layout.shapes)
+    return Program(compiler, forward, in_shardings=placements, out_shardings=layout.replicated)
+
+
+def step_row(context: Context, row: dict[str, Any]) -> dict[str, Any]:
+    """An empty batch as the step gets it, given one from the data. They differ if the data is prompts."""
+    if not context.config.replies_per_prompt:
+        return row
+    replies = blank_replies(0, context.row_length or 0)
+    if context.config.objective.num_iterations > 1:
+        replies["old_log_probs"] = replies["sampled_log_probs"]
+    return replies
 
 
 def abstract_batch(objective: Any, layout: Layout, row: dict[str, Any], size: int) -> dict[str, Any]:
@@ -142,8 +211,15 @@ def abstract_batch(objective: Any, layout: Layout, row: dict[str, Any], size: in
     return {name: jax.ShapeDtypeStruct(one.shape, one.dtype) for name, one in batch.items()}
 
 
-def abstract_arguments(updater: Updater) -> tuple[Any, ...]:
+def blank_inputs(objective: Any, layout: Layout, weights: Weights, batch: Batch) -> dict[str, Any]:
+    """A batch with all that the step adds to it, and zeros for the constants. It is for tracing an objective."""
+    constants = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), constant_shapes(objective))
+    keys = jax.random.split(jax.random.key(0), len(batch["valid"]))
+    return batch | shared_inputs(objective, layout, weights, constants, batch, 1) | {"rng": keys}
+
+
+def abstract_arguments(updater: Updater, objective: Any) -> tuple[Any, ...]:
     """The shapes and dtypes of the step's arguments after the batch."""
     frozen = {name: shape for name, shape in updater.layout.shapes.items() if name not in updater.trainable}
     scalars = (jax.ShapeDtypeStruct((), dtype) for dtype in ("uint32", "uint32", "float32"))
-    return updater.trainable, updater.shapes, frozen, *scalars
+    return updater.trainable, updater.shapes, frozen, constant_shapes(objective), *scalars

@@ -37,7 +37,7 @@ class Tally:
 
 
 def with_perplexity(metrics: dict[str, float]) -> dict[str, float]:
-    """Adds perplexity if the loss is a token-prediction loss, which "accuracy" and "tokens" metrics indicate."""
-    if not {"loss", "accuracy", "tokens"} <= metrics.keys():
+    """Adds perplexity if the loss is a token-prediction loss, as "accuracy" and "tokens" but no "texts" indicate."""
+    if not {"loss", "accuracy", "tokens"} <= metrics.keys() or "texts" in metrics:
         return metrics
     return {**metrics, "perplexity": math.inf if metrics["loss"] > 709 else math.exp(metrics["loss"])}

@@ -19,6 +19,7 @@ from easylaunch.hub.tensors import Tensor, Tensors
 from easylaunch.models.layout import Weights
 from easylaunch.models.lora import ADDED
 from easylaunch.models.quantization import CODES, FORMATS, SCALES
+from easylaunch.models.settings.score_head import SCORE
 
 
 def use_checkpoint(context: Context, checkpoint: CheckpointRef, is_own: bool) -> None:
@@ -64,6 +65,8 @@ def load_weights(context: Context, checkpoint: CheckpointRef | None, names: Coll
     from_base = [name for name in wanted if name not in found and not name.endswith(ADDED)]
     if from_base and (base := context.pretrained):
         tensors = base_tensors(base, getattr(context.config.model, "new_tokens", 0))
+        if SCORE in tensors and SCORE in wanted and tensors[SCORE].shape != wanted[SCORE].shape:  # Other labels.
+            del tensors[SCORE]
         if checkpoint is None and context.training and names is None:
             log_unused_dropout(context)
             _log_differences(context, tensors)

@@ -22,7 +22,7 @@ from tyro.constructors import (
 
 from easylaunch.cli.arguments import Layers, is_positional, is_repeated, own_arguments, split, takes_config
 from easylaunch.cli.commands import COMMANDS
-from easylaunch.config.fields import Field
+from easylaunch.config.fields import Field, unwrap
 from easylaunch.config.files import SUFFIXES
 from easylaunch.config.imports import is_run_folder
 from easylaunch.config.reference import Flag, built_in_flags, class_doc, field_doc, flags_of, placeholder

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,11 +12,25 @@ from easylaunch.config import modules
 from easylaunch.config.fields import Convert, alternatives, marker, unwrap
 from easylaunch.config.kinds import folders_for
 from easylaunch.config.layers import Origin
+from easylaunch.config.units import is_url
 
-FUNCTION = Convert("function", lambda value: value)
-"""Marks a setting that holds a function, or a list of them."""
-FUNCTION_KEYS = ("transform",)
-"""The names of those settings, for finding code in a stored config without knowing its types."""
+
+class Functions(Convert):
+    """Marks a setting that holds a function, or a list of them. `parse` checks each text that names no function."""
+
+
+def _refuse(text: Any) -> Any:
+    raise ValueError("is not a function. Write file.py:function")
+
+
+FUNCTION = Functions("function", _refuse)
+FUNCTION_KEYS = ("transform", "rewards")
+"""The names of such settings, for finding code in a stored config without knowing its types."""
+
+
+def names_function(text: Any) -> bool:
+    """Whether `text` is PLACE:NAME. A URL is not, and neither is NAME=VALUE, whatever the value."""
+    return isinstance(text, str) and ":" in text and not re.match(r"\w+=", text) and not is_url(text)
 
 
 class NamedFunction(str):
@@ -36,7 +51,7 @@ class NamedFunction(str):
 
 
 def takes_functions(hint: Any) -> bool:
-    return marker(hint, Convert) is FUNCTION
+    return marker(hint, Functions) is not None
 
 
 def find_functions(value: Any, hint: Any, origin: Origin) -> Any:
@@ -44,7 +59,7 @@ def find_functions(value: Any, hint: Any, origin: Origin) -> Any:
     items = list(value) if isinstance(value, list | tuple) else [value]
     if [str(item).lower() for item in items] == ["none"]:
         items = []
-    found = tuple(_find(item, origin) for item in items)
+    found = tuple(_find(item, origin, marker(hint, Functions) or FUNCTION) for item in items)
     if any(get_origin(unwrap(option)[0]) is tuple for option in alternatives(hint)):
         return found
     if len(found) > 1:
@@ -52,13 +67,13 @@ def find_functions(value: Any, hint: Any, origin: Origin) -> Any:
     return found[0] if found else None
 
 
-def _find(value: Any, origin: Origin) -> Any:
+def _find(value: Any, origin: Origin, kind: Functions) -> Any:
     if isinstance(value, NamedFunction):
         return value
     if callable(value):
         return _named_if_possible(value)
-    if not isinstance(value, str) or ":" not in value:
-        raise ValueError("is not a function. Write file.py:function")
+    if not names_function(value):
+        return kind.parse(value)
     place, name = value.rsplit(":", 1)
     found, file = modules.find(place, name, folders_for(origin))
     if not callable(found):

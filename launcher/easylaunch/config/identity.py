@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from easylaunch.config.fields import Role, fields_of, is_component, marker, named_sections
+from easylaunch.config.functions import names_function
 from easylaunch.config.layers import Key
 from easylaunch.config.render import toml_value
 from easylaunch.config.tree import Setting, dotted, settings
@@ -31,7 +32,7 @@ def comparable(value: Any, names_code: bool) -> Any:
 def _without_place(value: Any, names_code: bool) -> Any:
     if names_code and isinstance(value, list):
         return [_without_place(item, names_code) for item in value]
-    if names_code and isinstance(value, str):
+    if names_code and names_function(value):
         return value.rsplit(":", 1)[-1]
     return {OBJECT: value[OBJECT]} if isinstance(value, dict) and OBJECT in value else value
 

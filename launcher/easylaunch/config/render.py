@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from easylaunch.config.fields import OneOf, fields_of, marker, rivals
+from easylaunch.config.functions import names_function
 from easylaunch.config.layers import DERIVED
 from easylaunch.config.merge import Resolved
 from easylaunch.config.tree import Setting, dotted, lookup, settings
@@ -72,7 +73,7 @@ def _with_file_names(value: Any, file_name: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [_with_file_names(item, file_name) for item in value]
     file, _, name = value.rpartition(":")
-    return f"{file_name(file)}:{name}" if file.endswith(".py") else value
+    return f"{file_name(file)}:{name}" if file.endswith(".py") and names_function(value) else value
 
 
 def _is_displaced(setting: Setting, resolved: Resolved[Any]) -> bool:

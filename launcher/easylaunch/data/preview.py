@@ -67,6 +67,8 @@ def _segments(row: dict[str, np.ndarray], tokenizer: Tokenizer, markers: tuple[s
             continue
         if "pairs" in row:
             label = f"pair {(segment + 1) // 2}, {'chosen' if segment % 2 else 'rejected'}"
+        elif "label" in row:
+            label += f", label {row['label'][segment - 1]}"
         text = ""
         for is_trained, run_places in itertools.groupby(places, trained.__getitem__):
             # Control characters in the data must not reach the terminal as such.

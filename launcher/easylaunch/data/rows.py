@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from easylaunch.data.chat.packing import ExampleRows
+from easylaunch.data.chat.packing import RECORD, ExampleRows
 from easylaunch.data.iterable import IterableRows
 from easylaunch.data.order import mix
 from easylaunch.data.text.cache import FIRST, ID, UNTRAINED
@@ -71,7 +71,7 @@ def as_data(created: Any, vocab_size: int | None = None) -> Data:
 
 def sampled_digest(rows: Rows) -> str:
     batch = rows.take(np.linspace(0, len(rows) - 1, 16, dtype=np.int64))
-    content = b"".join(np.ascontiguousarray(batch[key]).tobytes() for key in sorted(batch))
+    content = b"".join(np.ascontiguousarray(batch[key]).tobytes() for key in sorted(batch.keys() - {RECORD}))
     return f"{len(rows)} of hash {getattr(rows, 'digest', None) or hashlib.sha256(content).hexdigest()}"[:40]
 
 

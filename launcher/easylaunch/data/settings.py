@@ -7,9 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from easylaunch.config.fields import Bounds, Convert, Execution, OneOf, Role, Settings
 from easylaunch.config.functions import FUNCTION
 from easylaunch.config.units import Count, Natural, PathText, absolute, could_be_hub_id
-from easylaunch.data.chat.conversations import CHAT_COLUMNS, PAIR_COLUMNS
+from easylaunch.data.chat.conversations import (
+    CHAT_COLUMNS,
+    LABELLED_COLUMNS,
+    PAIR_COLUMNS,
+    PROMPT_COLUMNS,
+    UNPAIRED_COLUMNS,
+)
 from easylaunch.data.fields import OTHER_ANSWERS
 from easylaunch.data.files.locations import is_hub_dataset
+from easylaunch.data.files.tables import EVERY_COLUMN
 from easylaunch.runs.record import RunRecord
 
 if TYPE_CHECKING:
@@ -197,7 +204,7 @@ class Columns(Files):
 
 @dataclass(frozen=True, kw_only=True)
 class Examples(Columns):
-    """The keys that conversations and preference pairs share."""
+    """The keys that all data of whole examples shares: conversations, pairs, prompts and labelled rows."""
 
     sparse: ClassVar = True
     """Many tokens of this data are masked out of the loss."""
@@ -213,6 +220,11 @@ class Examples(Columns):
     """Keep only this many tokens from the end of the prompt (the tokens before the first trained one)."""
     max_completion_length: Count | None = None
     """Keep only this many tokens after the prompt."""
+
+    @property
+    def room_for_reply(self) -> int:
+        """The positions of a row that an example must leave free."""
+        return 0
 
     def identify(self, context: "Context") -> dict[str, str]:
         from easylaunch.data.chat.dataset import identify
@@ -253,6 +265,49 @@ class Preference(Examples):
 
     def wanted_columns(self) -> list[str]:
         return [*OTHER_ANSWERS["chosen"], *OTHER_ANSWERS["rejected"], *super().wanted_columns()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unpaired(Examples):
+    """Conversations, each with a label that says whether its last answer is good or bad."""
+
+    known_columns = UNPAIRED_COLUMNS
+    in_order: ClassVar = {2: ("messages", "label"), 3: ("prompt", "completion", "label")}
+
+    packing: bool = False
+    """Fill each row with several examples. That is faster, and a batch then has more examples than rows."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Labelled(Examples):
+    """Texts or conversations, each with the name or the number of its class."""
+
+    known_columns = LABELLED_COLUMNS
+    in_order: ClassVar = {2: ("text", "label")}
+
+    packing: bool = False
+    """Fill each row with several examples. That is faster, and a batch then has more examples than rows."""
+    max_prompt_length: None = field(init=False, default=None)
+    max_completion_length: None = field(init=False, default=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompts(Examples):
+    """Prompts for the model to answer as it trains, as text or as messages. Reward functions get the other columns."""
+
+    known_columns = PROMPT_COLUMNS
+    in_order: ClassVar = {1: ("prompt",)}
+
+    packing: bool = field(init=False, default=True)
+    max_completion_length: Count = 512
+    """The most tokens in a reply."""
+
+    @property
+    def room_for_reply(self) -> int:
+        return self.max_completion_length - 1  # The last token is only a target.
+
+    def wanted_columns(self) -> list[str]:
+        return [EVERY_COLUMN, *super().wanted_columns()]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,7 +51,7 @@ def _in_own_slots(runner: Runner, beams: list[_Beam], width: int) -> list[_Beam]
     placed: list[_Beam] = []
     for beam in beams:
         if any(other.slot == beam.slot for other in placed):
-            runner.copy(beam.slot, free[-1])
+            runner.copy({free[-1]: beam.slot})
             beam = beam._replace(slot=free.pop())
         placed.append(beam)
     return placed

@@ -5,9 +5,9 @@ compiles in the time of one layer, whatever the depth, and weights already split
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,19 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from easylaunch.build.compiling import Compiler, Program
-from easylaunch.generation.runner import SlotInput, Weights, bucket
+from easylaunch.generation.runner import SlotInput, Weights, bucket, padded_rows
 from easylaunch.hub.names import STACK
-from easylaunch.models.language import CacheSpec, DecodeBatch, LayerCache
+from easylaunch.models.language import CacheSpec, DecodeBatch, LanguageModel, LayerCache
 from easylaunch.models.layout import Layout, shardings
+from easylaunch.models.parts import is_built_in
 from easylaunch.models.vision import VisionLM
-from easylaunch.parallel.activations import usable
+from easylaunch.parallel.activations import devices_on, usable
+
+
+def can_cache(layout: Layout) -> bool:
+    """Only built-in models use a cache. A user's subclass may compute anything, so it is always called whole."""
+    model = layout.model(cast(Any, layout.shapes))
+    return isinstance(model, LanguageModel) and is_built_in(type(model)) and model.model.has_cache
 
 
 def _partial_model(layout: Layout, weights: Weights) -> Any:
@@ -30,8 +37,13 @@ def _partial_model(layout: Layout, weights: Weights) -> Any:
 
 
 class Cached:
-    def __init__(self, compiler: Compiler, layout: Layout, slots: int, context: int) -> None:
+    def __init__(
+        self, compiler: Compiler, layout: Layout, slots: int, context: int, replica_axes: tuple[str, ...] = ()
+    ) -> None:
+        """Along `replica_axes` the mesh is split into replicas, each with `slots` slots and with all the weights."""
         model = _partial_model(layout, {})
+        self._replicas = devices_on(replica_axes, compiler.mesh)
+        by_replica = PartitionSpec(replica_axes or None)
         body = model.model
         self._layout = layout
         self._slots = slots
@@ -41,8 +53,8 @@ class Cached:
         self.chunk = min(128 if compiler.mesh.devices.flat[0].platform == "cpu" else 1024, context)
 
         def with_slots(spec: CacheSpec) -> jax.ShapeDtypeStruct:
-            sharding = NamedSharding(compiler.mesh, PartitionSpec(None, *map(usable, spec.axes, spec.shape)))
-            return jax.ShapeDtypeStruct((slots, *spec.shape), spec.dtype, sharding=sharding)
+            sharding = NamedSharding(compiler.mesh, PartitionSpec(*by_replica, *map(usable, spec.axes, spec.shape)))
+            return jax.ShapeDtypeStruct((self._replicas * slots, *spec.shape), spec.dtype, sharding=sharding)
 
         with jax.set_mesh(compiler.mesh):
             self._cache_shapes = {
@@ -50,17 +62,24 @@ class Cached:
                 for layer_type in self._layer_types
             }
         cache_shardings = {layer_type: shardings(shapes) for layer_type, shapes in self._cache_shapes.items()}
-        program = partial(Program, compiler, out_shardings=layout.replicated)
-        self._embed = program(self._run_embedding)
+        rows, whole = NamedSharding(compiler.mesh, by_replica), PartitionSpec()
+
+        def program(function: Any, *in_specs: PartitionSpec, **options: Any) -> Program:
+            if replica_axes:
+                manual = {axis for axis, size in compiler.mesh.shape.items() if size == 1 or axis in replica_axes}
+                specs: dict[str, Any] = {"in_specs": in_specs, "out_specs": by_replica}
+                function = jax.shard_map(function, **specs, axis_names=manual, check_vma=False)
+            return Program(compiler, function, **{"out_shardings": rows, **options})
+
+        self._embed = program(self._run_embedding, by_replica, whole)
+        specs = by_replica, by_replica, whole, whole
         self._layers = {
-            layer_type: program(
-                partial(self._run_layer, layer_type), donate_argnums=1, out_shardings=(layout.replicated, sharding)
-            )
-            for layer_type, sharding in cache_shardings.items()
+            one: program(partial(self._run_layer, one), *specs, donate_argnums=1, out_shardings=(rows, sharding))
+            for one, sharding in cache_shardings.items()
         }
-        self._head = program(self._run_head)
+        self._head = program(self._run_head, by_replica, whole)
         all_shardings = {owner: cache_shardings[self._layer_types[owner]] for owner in self._cache_owners}
-        self._copy = program(_copy_slot, donate_argnums=1, out_shardings=all_shardings)
+        self._copy = program(_copy_slots, by_replica, by_replica, donate_argnums=1, out_shardings=all_shardings)
         self._images = _ImageFeatures(compiler, layout, self._model_config) if isinstance(model, VisionLM) else None
 
     def _run_embedding(self, batch: dict[str, Array], weights: Weights) -> tuple[dict[str, Array], list[Array] | None]:
@@ -122,8 +141,8 @@ class Cached:
         return 0 if has_just_passed else num_cached
 
     def _padded_batch(self, slot_inputs: Sequence[SlotInput]) -> dict[str, Any]:
-        length = slot_inputs[0].end - slot_inputs[0].start
-        rows = bucket(len(slot_inputs), self._slots)
+        length = max(one.end - one.start for one in slot_inputs)
+        rows, places = padded_rows([one.slot for one in slot_inputs], self._slots, self._replicas)
         columns = 1 if length == 1 else bucket(length, self.chunk, least=16)
         batch: dict[str, Any] = {
             "x": np.zeros((rows, columns), np.int32),
@@ -131,11 +150,15 @@ class Cached:
             "slots": np.full(rows, self._slots, np.int32),
             "ends": np.zeros(rows, np.int32),
         }
-        for row, (slot, ids, start, end, _) in enumerate(slot_inputs):
-            batch["x"][row, :length] = ids[start:end]
-            batch["positions"][row, :length] = range(start, end)
-            batch["slots"][row] = slot
-            batch["ends"][row] = len(ids) - 1
+        batch["slots"][places] = [one.slot % self._slots for one in slot_inputs]
+        batch["ends"][places] = [len(one.ids) - 1 for one in slot_inputs]
+        if length == 1:  # A decoding step may have thousands of rows.
+            batch["x"][places, 0] = [one.ids[one.start] for one in slot_inputs]
+            batch["positions"][places, 0] = [one.start for one in slot_inputs]
+            return batch
+        for row, (_, ids, start, end, _) in zip(places, slot_inputs, strict=True):
+            batch["x"][row, : end - start] = ids[start:end]
+            batch["positions"][row, : end - start] = range(start, end)
         return batch
 
     def __call__(self, slot_inputs: Sequence[SlotInput]) -> Array:
@@ -155,8 +178,11 @@ class Cached:
             batch["x"], self._caches[owner] = compiled[layer_type](*arguments)
         return self._head(batch, self._other_weights)
 
-    def copy(self, source: int, target: int) -> None:
-        self._caches = self._copy({"source": np.int32(source), "target": np.int32(target)}, self._caches)
+    def copy(self, sources: Mapping[int, int]) -> None:
+        rows, places = padded_rows(list(sources), self._slots, self._replicas)
+        pairs = np.full((2, rows), self._slots, np.int32)
+        pairs[:, places] = np.array([list(sources), list(sources.values())]) % self._slots
+        self._caches = self._copy({"target": pairs[0], "source": pairs[1]}, self._caches)
 
     def planned_bytes(self) -> int:
         """Bytes per device: the weights, the cache, and the largest scratch memory of any compiled program."""
@@ -167,8 +193,8 @@ class Cached:
         return int(scratch + sum(one.addressable_shards[0].data.nbytes for one in arrays))
 
 
-def _copy_slot(slots: dict[str, Array], caches: dict[int, LayerCache]) -> Any:
-    return jax.tree.map(lambda array: array.at[slots["target"]].set(array[slots["source"]]), caches)
+def _copy_slots(slots: dict[str, Array], caches: dict[int, LayerCache]) -> Any:
+    return jax.tree.map(lambda array: array.at[slots["target"]].set(array[slots["source"]], mode="drop"), caches)
 
 
 class _ImageFeatures:

@@ -9,9 +9,9 @@ import numpy as np
 from easylaunch.build.compiling import Compiler
 from easylaunch.data.text.tokenizer import Tokenizer
 from easylaunch.errors import Error, UsageError
-from easylaunch.generation.cached import Cached
+from easylaunch.generation.cached import Cached, can_cache
 from easylaunch.generation.engine import Engine, Request
-from easylaunch.generation.prompts import Encoded, Prompts
+from easylaunch.generation.prompts import Encoded, PromptEncoder
 from easylaunch.generation.recomputed import Recomputed
 from easylaunch.generation.runner import Runner, SlotInput, Weights, bucket
 from easylaunch.generation.sampling import Sampler
@@ -48,9 +48,8 @@ class Generator:
         self.context = context
         model = layout.model(cast(Weights, layout.shapes))
         is_ours = isinstance(model, LanguageModel) and is_built_in(type(model))
-        self.has_cache = is_ours and model.model.has_cache
-        """Only built-in models use a cache. A user's subclass may compute anything, so it is always called whole."""
-        self.encode = Prompts(tokenizer, model.model.config if is_ours else None)
+        self.has_cache = can_cache(layout)
+        self.encode = PromptEncoder(tokenizer, model.model.config if is_ours else None)
         self.detokenizer = Detokenizer(tokenizer)
         self._compiler, self._layout = compiler, layout
         self._engine: Engine | None = None

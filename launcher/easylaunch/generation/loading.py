@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from easylaunch.build.compiling import Compiler
     from easylaunch.generation.generator import Generator
     from easylaunch.generation.image_sampler import ImageModel
+    from easylaunch.generation.prompts import PromptDefaults
+    from easylaunch.generation.scoring import Scorer
 
 LONGEST_DEFAULT_CONTEXT = 4096
 _PROMPT_KEYS = ("chat_template", "chat_template_kwargs", "special_tokens")
@@ -137,6 +139,11 @@ def chats(model_ref: ModelRef, generator: "Generator") -> bool:
     return bool(model_ref.template or (is_tuned and generator.tokenizer.chat_template))
 
 
+def has_score_head(model_ref: ModelRef) -> bool:
+    found_in_data = model_ref.checkpoint and "labels" in model_ref.checkpoint.folder.record().shape
+    return bool(found_in_data or getattr(model_ref.resolved.config.model, "labels", None))
+
+
 def makes_images(model_ref: ModelRef) -> bool:
     config = model_ref.resolved.config
     components = config.data, config.model, config.objective  # Any may be a user's class, or a stand-in for one.
@@ -172,9 +179,11 @@ def _opened(model_ref: ModelRef, log: Log) -> Iterator[tuple[Context, "Compiler"
 def load_generator(model_ref: ModelRef, log: Log) -> "Generator":
     from easylaunch.data.chat.templates import named_template
     from easylaunch.generation.generator import Generator
-    from easylaunch.generation.prompts import PromptDefaults
     from easylaunch.hub.pretrained import PretrainedRun
 
+    if has_score_head(model_ref):
+        advice = "Score texts with `easylaunch eval`, or in Python with easylaunch.load(MODEL).score."
+        raise UsageError(f"The model has a score head, and generates no text. {advice}")
     with _opened(model_ref, log) as (context, compiler):
         if model_ref.template:
             context.tokenizer.chat_template = named_template(model_ref.template, context.tokenizer)
@@ -186,14 +195,30 @@ def load_generator(model_ref: ModelRef, log: Log) -> "Generator":
         if ignored := ignored_keys(generation):
             log.warning(f"The generation config's {', '.join(ignored)} is not implemented, and has no effect.")
         generator = Generator(compiler, context.layout, context.tokenizer, generation, model_ref.context)
-        trained = PromptDefaults.of(context.inherited.record or RunRecord())
-        parse = model_ref.special_tokens == "parse" if model_ref.special_tokens else trained.parse
-        template_kwargs = {**(trained.template_kwargs or {}), **model_ref.template_kwargs}
-        generator.encode.defaults = PromptDefaults(template_kwargs, parse)
+        generator.encode.defaults = _prompt_defaults(model_ref, context)
         if unread := [name for name in model_ref.template_kwargs if not generator.encode.chat.reads(name)]:
             raise ConfigError(f"data.chat_template_kwargs: the chat template has no variable {unread[0]}. Remove it.")
         generator.set_weights(_weights(context, checkpoint, by_layer=generator.has_cache))
     return generator
+
+
+def _prompt_defaults(model_ref: ModelRef, context: Context) -> "PromptDefaults":
+    from easylaunch.generation.prompts import PromptDefaults
+
+    trained = PromptDefaults.of(context.inherited.record or RunRecord())
+    parse = model_ref.special_tokens == "parse" if model_ref.special_tokens else trained.parse
+    return PromptDefaults({**(trained.template_kwargs or {}), **model_ref.template_kwargs}, parse)
+
+
+def load_scorer(model_ref: ModelRef, log: Log) -> "Scorer":
+    from easylaunch.data.chat.templates import named_template
+    from easylaunch.generation.scoring import Scorer
+
+    with _opened(model_ref, log) as (context, compiler):
+        if model_ref.template:
+            context.tokenizer.chat_template = named_template(model_ref.template, context.tokenizer)
+        weights = _weights(context, model_ref.checkpoint, by_layer=False)
+        return Scorer(compiler, context, lambda: weights, _prompt_defaults(model_ref, context))
 
 
 def load_image_model(model_ref: ModelRef, log: Log, batch_size: int) -> "ImageModel":

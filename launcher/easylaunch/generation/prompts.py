@@ -48,7 +48,7 @@ class PromptDefaults(NamedTuple):
         return cls(record.chat_template_kwargs, record.parses_special_tokens)
 
 
-class Prompts:
+class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, model_config: Any = None) -> None:
         self.defaults = PromptDefaults()
         """Set this before encoding the first prompt."""

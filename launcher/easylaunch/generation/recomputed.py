@@ -1,6 +1,6 @@
 """Runs a model that has no cache, by giving it the whole sequence again for each token."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -38,5 +38,5 @@ class Recomputed:
             logits.append(np.asarray(self._program({"inputs": inputs, "last": np.int32(end - 1)}, self._weights)))
         return np.pad(np.concatenate(logits), [(0, bucket(len(slot_inputs), self._slots) - len(slot_inputs)), (0, 0)])
 
-    def copy(self, source: int, target: int) -> None:
+    def copy(self, sources: Mapping[int, int]) -> None:
         """Does nothing, since there is no cache to copy."""

@@ -1,7 +1,9 @@
 """The interface that generation needs of a model: slots that each cache one sequence, and next-token logits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 Weights = dict[str, Any]
 """Weights by stored name. A stacked weight may instead be a list of per-layer arrays, which is faster."""
@@ -25,7 +27,7 @@ class Runner(Protocol):
     def __call__(self, slot_inputs: Sequence[SlotInput]) -> Any:
         """Runs the inputs, and returns float32 next-token logits [rows, vocabulary].
 
-        Rows beyond the inputs are padding. If there are several inputs, each must be one token long.
+        `padded_rows` says which row each input has. A replica's inputs are one token long, unless it has only one.
         """
 
     def valid_prefix(self, num_cached: int, length: int) -> int:
@@ -34,7 +36,8 @@ class Runner(Protocol):
         Call it once for each new token.
         """
 
-    def copy(self, source: int, target: int) -> None: ...
+    def copy(self, sources: Mapping[int, int]) -> None:
+        """Fills each slot that is a key with a copy of its source, which is of the same replica."""
 
     def set_weights(self, weights: Weights | None) -> None:
         """Replaces the weights, and empties the slots. None frees their memory."""
@@ -43,3 +46,15 @@ class Runner(Protocol):
 def bucket(size: int, most: int, least: int = 1) -> int:
     """Rounds `size` up to a power of two, clamped to `least` and `most`, so that few shapes need compiling."""
     return min(max(1 << (size - 1).bit_length(), least), most)
+
+
+def padded_rows(slots: Sequence[int], slots_each: int, replicas: int) -> tuple[int, np.ndarray]:
+    """The size of a batch for these slots, and the row of each. Every replica has an equal part of the batch.
+
+    Replica r has the slots from r × `slots_each` on. With one replica, the rows are simply 0, 1, 2 and so on.
+    """
+    owners = np.asarray(slots) // slots_each
+    counts = np.bincount(owners, minlength=replicas)
+    each = bucket(int(counts.max()), slots_each)
+    ranks = np.argsort(np.argsort(owners, kind="stable")) - (np.cumsum(counts) - counts)[owners]
+    return replicas * each, owners * each + ranks

@@ -15,6 +15,7 @@ from easylaunch.generation.settings import MOST_LOGPROBS, Sampling
 
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _MIN_TEMPERATURE = 1e-5
+_BLOCK = 256
 
 
 class Pick(NamedTuple):
@@ -70,6 +71,30 @@ def filtered(logits: Array, temperature: Array, top_k: Array, top_p: Array, min_
     odds = lax.cond((top_k > 0).any(), by_count, lambda odds: odds, odds)
     odds = lax.cond((top_p < 1).any(), by_mass, lambda odds: odds, odds)
     return jnp.where(odds >= min_p, odds, 0)
+
+
+def draw(
+    logits: Array, keys: Array, positions: Array, size: int, temperature: float, top_k: int, top_p: float, min_p: float
+) -> tuple[Array, Array, Array]:
+    """Samples an id below `size` for each row. Returns the ids, their tempered log-probabilities, and the entropies.
+
+    It draws a block of the vocabulary and then an id within it, which takes far fewer random numbers than one for each
+    id. Both draws are by Gumbel noise, so a rounding error in the logits almost never changes the result.
+    """
+    odds = filtered(logits[:, :size], *(jnp.array([[one]]) for one in (temperature, top_k, top_p, min_p)))
+    blocks = jnp.pad(odds, ((0, 0), (0, -odds.shape[1] % _BLOCK))).reshape(len(odds), -1, _BLOCK)
+
+    def one_row(key: Array, position: Array, blocks: Array) -> Array:
+        first, second = jax.random.split(
+            jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
+        )
+        block = jax.random.categorical(first, jnp.log(blocks.sum(-1)))
+        return block * _BLOCK + jax.random.categorical(second, jnp.log(blocks[block]))
+
+    tokens = jax.vmap(one_row)(keys, positions, blocks)
+    log_probs = jax.nn.log_softmax(logits / temperature)
+    entropies = -jnp.sum(jnp.exp(log_probs) * log_probs, -1)
+    return tokens, jnp.take_along_axis(log_probs, tokens[:, None], 1)[:, 0], entropies
 
 
 def _pick(batch: dict[str, Array], seen: Array) -> tuple[Any, Array]:

@@ -19,6 +19,7 @@ from easylaunch.hub.pretrained import Pretrained, PretrainedRun
 from easylaunch.hub.tensors import Index, Tensor, Tensors, from_safetensors, grown, on_demand
 from easylaunch.models.lora import ADDED
 from easylaunch.models.settings import LanguageNetwork
+from easylaunch.models.settings.score_head import SCORE
 from easylaunch.reporting.log import Log
 from easylaunch.runs.folder import BASE_VALUES, UNTRAINED, RunFolder
 
@@ -30,7 +31,7 @@ def save_base_values(context: Context, base_only: Collection[str], folder: RunFo
     base, model = context.opened_pretrained, context.config.model
     if base is None or not isinstance(model, LanguageNetwork) or folder.has(BASE_VALUES):
         return
-    if context.record.new_weights or getattr(model, "parts", None):  # PEFT cannot hold such a model.
+    if set(context.record.new_weights) - {SCORE} or getattr(model, "parts", None):  # PEFT cannot hold such a model.
         return
     layout, ids = context.layout, context.record.token_ids
     trained = {member for name in layout.shapes if name not in base_only for member in layout.members(name)}

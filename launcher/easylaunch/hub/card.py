@@ -32,6 +32,8 @@ def model_card(run: PretrainedRun, library: str | None) -> str:
     """Returns the run's model card. It may be published, so paths and URLs are cut to their last component."""
     base = run.config["model"].get("pretrained")
     task = "image-text-to-text" if run.config["model"]["type"] == "vision_language" else "text-generation"
+    if "labels" in run.record.shape:
+        task = "text-classification"
     header: dict[str, Any] = {"tags": ["easylaunch"]}
     if library:
         header |= {"library_name": library, "pipeline_tag": task}

@@ -11,7 +11,7 @@ from easylaunch.config.layers import Origin, from_object
 from easylaunch.config.merge import merge
 from easylaunch.config.tree import derive
 from easylaunch.errors import ConfigError
-from easylaunch.hub import multimodal, vision_configs
+from easylaunch.hub import classifiers, multimodal, vision_configs
 from easylaunch.hub.decoder_configs import canonical_decoder, decoder_config, read_decoder
 from easylaunch.models.families import FAMILIES, families_of
 from easylaunch.models.family import OWN, Family
@@ -45,7 +45,9 @@ def read_config(
     whether the weights include an output matrix, if that is known, and is called only if the config contradicts itself.
     """
     try:
+        config, head = classifiers.split_config(config)
         family, settings = _read(config, where, ignored)
+        settings |= head
         if family.text_families:
             settings["tie_word_embeddings"] = multimodal.is_tied(config, settings["tie_word_embeddings"], has_head)
     except (ValueError, TypeError, AttributeError, ArithmeticError) as error:

@@ -13,6 +13,7 @@ from easylaunch.hub.multimodal import published_name
 from easylaunch.hub.tensors import Tensor, Tensors, joined
 from easylaunch.models.families import FAMILIES
 from easylaunch.models.settings import Network
+from easylaunch.models.settings.score_head import SCORE
 from easylaunch.models.stack_names import built_in_stack, member_names
 
 EMBEDDING, HEAD, STACK = "model.embed_tokens.weight", "lm_head.weight", "model.layers."
@@ -110,6 +111,8 @@ class Names:
             tensors = {name: tensors[name] for name, at in layers.items() if not at or int(at[1]) < self._layers}
         if self.family.experts:
             tensors = experts.from_files(tensors, self.family)
+        if SCORE in self.shapes:
+            tensors.pop(output, None)
         if self._tied and (head := tensors.pop(output, None)):
             same = tensors.setdefault(embedding, head)
             if same.shape != head.shape or not all(map(np.array_equal, same.blocks(), head.blocks())):

@@ -14,6 +14,7 @@ from easylaunch.hub.names import EMBEDDING, HEAD, PER_LAYER_EMBEDDING, Names
 from easylaunch.hub.quantizing import whole_name
 from easylaunch.hub.tensors import Tensor, Tensors
 from easylaunch.models.settings import Lora
+from easylaunch.models.settings.score_head import SCORE
 
 _ROOT = "base_model.model."
 _ROWS = "token_adapter.trainable_tokens_delta"
@@ -38,7 +39,7 @@ def merged(base: Tensors, adapter: Tensors, config: dict[str, Any], names: Names
         return found
 
     stored = {name: name.replace(".token_adapter.", ".") for name in adapter if not name.endswith(_ROWS)}
-    whole = {plain: adapter.pop(name) for name, plain in stored.items() if plain in {*weights, head}}
+    whole = {plain: adapter.pop(name) for name, plain in stored.items() if plain in {*weights, *names.parts, head}}
     weights.setdefault(head, weights[embedding])
     weights |= whole
     for layer in layers(_ROWS):
@@ -147,6 +148,8 @@ def _whole_layers(trained: Collection[str], names: Names, has_token_rows: bool, 
     has_both = has_token_rows and "lm_head.lora_A" in trained
     if grown or has_both or (HEAD not in names.shapes and embedding in whole):
         whole |= {embedding, head}
+    if SCORE in names.shapes:
+        whole.discard(head)
     if grown and PER_LAYER_EMBEDDING in names.shapes:
         whole.add(names.theirs(PER_LAYER_EMBEDDING).removesuffix(".weight"))
     # PEFT stores a module with all that is inside it, as a delta net's projections are beside its decay rates.
@@ -211,7 +214,7 @@ def adapter(
     wider = {layer: rank for layer, rank in (ranks | expert_ranks).items() if rank != lora.rank}
     config: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if SCORE in names.shapes else "CAUSAL_LM",
         "r": lora.rank,
         "lora_alpha": _int_if_whole(lora.scale * lora.rank),
         "lora_dropout": 0.0 if expert_ranks else lora.dropout,  # PEFT refuses any with experts.

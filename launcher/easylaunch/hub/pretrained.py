@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ from easylaunch.config.units import is_url, shown_path
 from easylaunch.credentials import redacted
 from easylaunch.data.settings import trained_length
 from easylaunch.errors import ConfigError, RunError, UsageError
+from easylaunch.hub.classifiers import unnamed_labels
 from easylaunch.hub.configs import dropout_rates, family_of, model_config_of, read_config
 from easylaunch.hub.files import KEY, ModelFiles
 from easylaunch.hub.parts import Parts, read_parts, settings_in
@@ -29,6 +30,7 @@ from easylaunch.models.families import FAMILIES
 from easylaunch.models.family import OWN
 from easylaunch.models.registry import restore_family
 from easylaunch.models.settings import KINDS, LanguageNetwork, Lora, Network, VisionLanguage, model_name
+from easylaunch.models.settings.score_head import SCORE
 from easylaunch.runs.folder import BASE_LINKS, CHECKPOINTS, CONFIG, TOKENIZER, UNTRAINED, RunFolder
 
 if TYPE_CHECKING:
@@ -110,6 +112,20 @@ def open_pretrained(name: str, revision: str | None = None, ignored: Collection[
     raise ConfigError(
         f"{KEY}: {files} is no folder here, and the hub gives no config.json. Give OWNER/NAME, or a path."
     )
+
+
+@contextlib.contextmanager
+def named_by(key: str) -> Iterator[None]:
+    """Rewords the errors of a model that `key` names, rather than model.pretrained."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(*(f"{key}: {one.removeprefix(f'{KEY}: ')}" for one in error.problems)) from None
+
+
+def digest_of(key: str, name: str, revision: str | None) -> str:
+    with named_by(key):
+        return open_pretrained(name, revision).digest
 
 
 def base_of(model: Any, base_ref: dict[str, Any] | None) -> Pretrained | None:
@@ -324,6 +340,9 @@ class Adapter(PretrainedModel):
         rows = [self.adapter[name].shape[0] for name in ends if name.endswith(".weight") and "lora_" not in name]
         vocab_size = rows[0] if rows else self.base.model_config.vocab_size
         self.model_config = replace(self.base.model_config, tie_word_embeddings=tied, vocab_size=vocab_size)
+        score = self.adapter.get(f"base_model.model.{SCORE}")
+        if score and score.shape[0] != len(self.model_config.labels or ()):
+            self.model_config = replace(self.model_config, labels=unnamed_labels(score.shape[0]))
         if isinstance(self.model_config, VisionLanguage) and (own := self._preparation()):
             found = read_preparation(own, self.model_config.image_size, f"{files}/preprocessor_config.json")
             inherited = {key: found[key] for key in found.keys() & self.model_config.inherited_keys}

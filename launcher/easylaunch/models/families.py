@@ -51,7 +51,7 @@ _SMOLVLM = {
 _CONNECTOR = {"scale_factor": 2, "image_token_id": 128257, "tie_word_embeddings": False}
 _IMAGE = (*DECODER_KEYS[:5], "image_size", "patch_size")
 
-_NOT_TEXT = r"(?!language_model\.|model\.(language_model\.|layers\.|embed_tokens|norm\.|per_layer_)|lm_head\.)"
+_NOT_TEXT = r"(?!language_model\.|model\.(language_model\.|layers\.|embed_tokens|norm\.|per_layer_)|lm_head|score)"
 """Matches the towers of a multimodal model, and the layers that predict further tokens."""
 _QWEN3_5 = _sizes(248320, 4096, 12288, 32, 16, 4, 256, max_position_embeddings=32768, partial_rotary_factor=0.25) | {
     "attention_bias": False,

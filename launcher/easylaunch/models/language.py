@@ -37,7 +37,7 @@ class DecodeBatch(NamedTuple):
 
 
 class LanguageModel(nnx.Module):
-    """A body and an LM head. The body maps ids and their embeddings to hidden states.
+    """A body and an LM head or, with `labels`, a score head. The body maps ids and their embeddings to hidden states.
 
     The body has `config`, `embed_tokens`, `layers` and `norm`. For generation it also has:
 
@@ -54,7 +54,11 @@ class LanguageModel(nnx.Module):
         self.model = body
         config = body.config
         sizes = config.hidden_size, config.vocab_size
-        self.lm_head = TiedHead(*sizes) if config.tie_word_embeddings else linear(config, rngs, *sizes)
+        has_no_matrix = config.tie_word_embeddings or config.labels
+        self.lm_head = TiedHead(*sizes) if has_no_matrix else linear(config, rngs, *sizes)
+        self.score: Linear | None = None
+        if config.labels:  # It starts at zero: a pretrained model's hidden states would make random scores large.
+            self.score = nnx.data(Linear(sizes[0], len(config.labels), std=0, dtype=config.param_dtype, rngs=rngs))
         self.logit_soft_cap = logit_soft_cap
 
     def quantize(self, format: Format, skip: Callable[[str], bool]) -> None:
@@ -89,6 +93,8 @@ class LanguageModel(nnx.Module):
 
     def output_matrix(self) -> Array:
         """[vocabulary, hidden]"""
+        if self.score is not None:
+            raise ConfigError("The model has a score head, and predicts no tokens. Use objective reward or classify.")
         owner = self.model.embed_tokens if isinstance(self.lm_head, TiedHead) else self.lm_head
         matrix = owner.with_token_rows(owner.weight[...])
         return jnp.concatenate([matrix, self.lm_head.lora_B[...]], -1) if self.lm_head.adaptation else matrix

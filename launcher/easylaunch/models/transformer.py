@@ -168,7 +168,7 @@ class CausalLM(LanguageModel):
         r"([qkv]_proj|_b_proj|gate_proj|up_proj)\.weight": ("tensor+fsdp+expert+sequence", None),
         r"(_a_proj(_with_mqa)?|per_layer_(input_gate|(model_)?projection))\.weight": ("fsdp+expert+sequence", None),
         r"(o_proj|down_proj)\.weight": ("fsdp+expert+sequence", "tensor"),
-        r"norm\.weight": (),
+        r"(norm|^score)\.weight": (),
     }
 
     def __init__(self, config: ModelConfig, makers: PartMakers, rngs: nnx.Rngs) -> None:
@@ -182,7 +182,8 @@ class CausalLM(LanguageModel):
             for block, window in zip(self.model.blocks, config.windows, strict=True)
             if hasattr(block.mixer, "products_per_token")  # A user's mixer may not say.
         )
-        outside = config.vocab_size + config.num_hidden_layers * config.hidden_size_per_layer_input
+        head = len(config.labels) if config.labels else config.vocab_size
+        outside = head + config.num_hidden_layers * config.hidden_size_per_layer_input
         return 6 * (_active_matrices(self.model.layers) + mixing + outside * config.hidden_size)
 
 

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from easylaunch.errors import DataError
-from easylaunch.objectives.head import log_probs
+from easylaunch.objectives.head import log_probs, without_dropout
 from easylaunch.objectives.settings import DPO
+from easylaunch.objectives.slots import mean_over, pair_slots
 
 
 class Answers(NamedTuple):
@@ -23,8 +23,7 @@ class Answers(NamedTuple):
     tokens: Array
 
     def over_pairs(self, values: Array) -> tuple[Array, Array]:
-        real = self.tokens.all(-1)
-        return jnp.sum(jnp.where(real, values, 0)), real.sum()
+        return mean_over(self.tokens.all(-1), values)
 
     def report(self, rewards: Array) -> dict[str, Any]:
         values = {
@@ -37,11 +36,8 @@ class Answers(NamedTuple):
 
 
 def _answers(model: Any, batch: dict[str, Array]) -> Answers:
-    if missing := [key for key in ("inputs", "targets", "mask", "segments", "pairs") if key not in batch]:
-        raise DataError(f"The objective needs pairs, but the rows lack {', '.join(missing)}. Use data.type preference.")
-    segment_ids = 1 + jnp.arange(2 * batch["pairs"].shape[1]).reshape(-1, 2)
-    inside = batch["segments"][:, :, None, None] == segment_ids
-    return Answers(*(jnp.where(inside, x[..., None, None], 0).sum(1) for x in (log_probs(model, batch), batch["mask"])))
+    slots = pair_slots(batch)
+    return Answers(slots.sum(log_probs(model, batch)), slots.tokens)
 
 
 def _margin(values: Array) -> Array:
@@ -61,9 +57,7 @@ class DirectPreference:
 
     def __call__(self, model: Any, batch: dict[str, Array]) -> dict[str, Any]:
         # No dropout, as for the reference. With it, the policy would differ from the reference before any training.
-        model.eval()
-        batch = {name: array for name, array in batch.items() if name != "rng"}
-        answers = _answers(model, batch)
+        answers = _answers(*without_dropout(model, batch))
         beta, smoothing = self.settings.beta, self.settings.label_smoothing
         rewards = beta * (answers.log_probs - batch["reference"])
         margin = _margin(rewards)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from easylaunch.data.iterable import FROM_SOURCE
@@ -57,6 +58,11 @@ def terms(objective: Objective, model: Any, batch: dict[str, Array]) -> Terms:
             raise ConfigError(f"A layer reports {name!r}, which is the name of another metric. Rename it.")
         taken.add(name)
     return found | {_REPORTS: reported}
+
+
+def host_terms(sums: dict[str, tuple[float, float]]) -> Terms:
+    """Terms from (sum, count) pairs that no program has computed."""
+    return {name: [(np.float64(total), np.float64(count))] for name, (total, count) in sums.items()} | {_REPORTS: {}}
 
 
 def _scalar(name: str, value: Any, kind: type) -> Array:

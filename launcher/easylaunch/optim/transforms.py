@@ -11,7 +11,7 @@ import optax
 from easylaunch.models.layout import Layout, Weights
 from easylaunch.optim.optimizers import NO_MATRIX, Optimizer
 
-_NOT_HIDDEN = re.compile(rf"embed|(^|[._])head\.|{NO_MATRIX}")
+_NOT_HIDDEN = re.compile(rf"embed|^score\.weight|(^|[._])head\.|{NO_MATRIX}")
 _EXPERTS = re.compile(r"\.experts\.\w+_proj\.(weight|lora_[AB])$")
 
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from easylaunch.context import Context
 
 AXES = ("data", "fsdp", "expert", "sequence", "tensor")
+PADDING = "(padding)"
+"""In a batch that has this array, the rows that it marks add nothing, and the last micro-batches may have no others."""
 
 
 def axes_of(entry: Any) -> tuple[str, ...]:

@@ -1,11 +1,12 @@
 """Resolves `auto` for remat and the micro-batch: the estimate ranks the options, and the compiled memory decides."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
 
 from easylaunch.build.compiling import Program
-from easylaunch.build.step import abstract_arguments, abstract_batch
+from easylaunch.build.step import abstract_arguments, abstract_batch, blank_inputs
 from easylaunch.context import Context
 from easylaunch.distributed.agreement import check_same
 from easylaunch.errors import ConfigError, DataError
@@ -14,9 +15,10 @@ from easylaunch.objectives.terms import terms
 from easylaunch.optim.updater import Updater
 from easylaunch.planning.compiled import peak_bytes
 from easylaunch.planning.local_devices import limited, local_hardware
+from easylaunch.planning.memory import concurrent_replies, generation_memory
 from easylaunch.planning.search import Fixed, Option, search, stepped_down
 from easylaunch.planning.strategy import Strategy
-from easylaunch.planning.workload import is_built_in_decoder, workload_of
+from easylaunch.planning.workload import Workload, is_built_in_decoder, workload_of
 from easylaunch.reporting.figures import size
 
 Choices = dict[str, Any]
@@ -36,7 +38,21 @@ class MemoryTuner:
         self._hardware: Hardware | None = None
         self._options: list[Option] = []
         """The options that are left to try, best first."""
+        self._workload: Workload | None = None
         self._is_done = False
+
+    @property
+    def concurrent_replies(self) -> int | None:
+        """The replies that a replica has the memory to generate at once. None if nothing is known of the memory."""
+        if not (self._hardware and self._workload and self._workload.generation):
+            return None
+        mesh: Any = dict(self._context.mesh.shape)
+        strategy = Strategy(**mesh, micro_batch_size=1, remat=None)
+        needed = generation_memory(self._workload, self._hardware, strategy)
+        if needed and needed.peak > self._hardware.capacity:
+            needs = f"Generation needs about {size(needed.peak)} of the {size(self._hardware.capacity)} on each device"
+            raise ConfigError(f"{needs}. mesh.tensor spreads its copy of the weights. `easylaunch plan` says more.")
+        return concurrent_replies(self._workload, self._hardware, strategy)
 
     def next_choices(self, updater: Updater, objective: Any, step: Program) -> Choices:
         """The choices to rebuild the step with, or an empty dict to keep this step."""
@@ -70,8 +86,9 @@ class MemoryTuner:
 
     def _search(self, updater: Updater, objective: Any, hardware: Hardware) -> list[Option]:
         context = self._context
-        workload = workload_of(context, updater, objective, self._row)
-        options = search(workload, hardware, Fixed.by(context.config))
+        workload = self._workload = workload_of(context, updater, objective, self._row, hardware.chip.platform)
+        # The cache is fitted afterwards, and is the same for every option.
+        options = search(replace(workload, generation=None), hardware, Fixed.by(context.config))
         if workload.decoder is None:  # The estimate is too rough to rule anything out.
             options.sort(key=lambda one: one.seconds.total)
         # The settings that the run has used so far come first, since they keep a resume exact.
@@ -81,8 +98,8 @@ class MemoryTuner:
     def _by_compiler(self, updater: Updater, objective: Any, step: Program, capacity: int) -> Choices:
         context = self._context
         while _choices(strategy := self._options[0].strategy).items() <= context.record.choices.items():
-            batch = abstract_batch(objective, context.layout, self._row, context.config.train.batch_size)
-            peak = peak_bytes(step, batch, abstract_arguments(updater), capacity)
+            batch = abstract_batch(objective, context.layout, self._row, context.config.rows_per_step)
+            peak = peak_bytes(step, batch, abstract_arguments(updater, objective), capacity)
             peak = max(context.hosts.all_gather_object("peak", peak)) + int(self._options[0].memory.beside)
             needs = f"With {strategy}, the compiled step needs {size(peak)} of the {size(capacity)} on each device."
             self._options = stepped_down(self._options, peak, capacity)
@@ -106,11 +123,11 @@ class MemoryTuner:
         layout = self._context.layout
 
         def forward(weights: Any, batch: dict[str, Any]) -> Any:
-            keys = jax.random.split(jax.random.key(0), len(batch["valid"]))
-            return terms(objective, layout.model(weights, keys[0]), batch | {"rng": keys})
+            batch = blank_inputs(objective, layout, weights, batch)
+            return terms(objective, layout.model(weights, batch["rng"][0]), batch)
 
         try:
-            batch = abstract_batch(objective, layout, self._row, self._context.config.train.batch_size)
+            batch = abstract_batch(objective, layout, self._row, self._context.config.rows_per_step)
             with jax.set_mesh(layout.mesh):
                 jax.eval_shape(forward, layout.shapes, batch)
         except KeyError as error:

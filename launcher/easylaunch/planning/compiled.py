@@ -72,9 +72,9 @@ def compiled_for(config: Config, devices: Sequence[Any], capacity: int) -> Compi
     updater = build_updater(context)
     objective = config.objective.create(context)
     step = build_step(context, build_compiler(context, Clock()), objective, updater)
-    batch = abstract_batch(objective, context.layout, row, config.train.batch_size)
+    batch = abstract_batch(objective, context.layout, row, config.rows_per_step)
     with _captured_stderr() as captured:
-        peak = peak_bytes(step, batch, abstract_arguments(updater), capacity)
+        peak = peak_bytes(step, batch, abstract_arguments(updater, objective), capacity)
     text = "".join(program.as_text() for program in step.compiled.values())
     remats = captured[0].lower().count("involuntary full rematerialization")
     return Compiled(peak, _collectives(text), remats, backends[0] or backends[1], text)

@@ -7,9 +7,10 @@ closely.
 from typing import NamedTuple
 
 from easylaunch.hardware.chips import Hardware
+from easylaunch.objectives.settings import MOST_REPLIES
 from easylaunch.parallel.dispatch import CAPACITY
 from easylaunch.planning.strategy import Strategy
-from easylaunch.planning.workload import Workload
+from easylaunch.planning.workload import Weight, Workload, shard_of
 from easylaunch_kernels.delta import sizes_for
 from easylaunch_kernels.loss import chunk_shape
 
@@ -17,6 +18,10 @@ _MARGIN = 0.12
 """The safety margin that a setting must leave to count as fitting, as a fraction of the inexact parts."""
 _SORTED_COPIES, _EXCHANGED_COPIES = 3, 7
 """Copies of a token and of its gradient on their way to the experts and back: within a device, and between devices."""
+_CACHE_ROOM = 0.9
+"""The fraction of the memory up to which generation's cache may grow."""
+_LOGIT_BYTES = 16
+"""For each logit of a reply that is being sampled."""
 _DELTA_NET_COPIES = 4
 """Copies of a delta net's projections, and of their gradients, in its backward pass."""
 _PER_LAYER_COPIES = 4
@@ -34,7 +39,9 @@ class Memory(NamedTuple):
     buffers: float
     """Gathered weights, gradients on their way to other devices, and copies."""
     beside: float
-    """What hooks and a live reference hold, outside the step."""
+    """What hooks, a live reference and reward models hold, outside the step."""
+    cache: float = 0
+    """While replies are generated."""
 
     @property
     def peak(self) -> int:
@@ -56,18 +63,64 @@ def is_scanned(work: Workload, platform: str, strategy: Strategy) -> bool:
     return bool(work.decoder.scans_on(platform, strategy.remat, strategy.mesh))
 
 
+def _stored_bytes(weights: tuple[Weight, ...], strategy: Strategy) -> float:
+    return sum(shard_of(weight, strategy.mesh).own * weight.itemsize for weight in weights)
+
+
 def memory(work: Workload, hardware: Hardware, strategy: Strategy) -> Memory:
+    """The larger of the two phases."""
+    phases = [update_memory(work, hardware, strategy), generation_memory(work, hardware, strategy)]
+    return max(filter(None, phases), key=sum)
+
+
+def _resting(work: Workload, strategy: Strategy) -> Memory:
+    """What a device holds between steps."""
     shards = work.shards(strategy.mesh)
     trained = [one for one in shards if one.weight.is_trained]
-    state = Memory(
-        weights=sum(one.own * one.weight.itemsize for one in shards),
+    return Memory(
+        weights=sum(one.own * one.weight.itemsize for one in shards) + _stored_bytes(work.teachers, strategy),
         optimizer=sum(one.own * one.weight.state_itemsize for one in trained) + work.other_state,
-        gradients=sum(one.own * one.weight.itemsize for one in trained),
+        gradients=0,
         activations=0,
         loss=0,
         buffers=0,
-        beside=4 * work.copies * sum(one.own for one in trained),
+        beside=4 * work.copies * sum(one.own for one in trained) + _stored_bytes(work.reward_models, strategy),
     )
+
+
+def replica_bytes(work: Workload, strategy: Strategy) -> tuple[float, float]:
+    """What generation holds on a device: its copy of the weights, which fsdp does not shard, and one reply's cache."""
+    assert work.generation is not None
+    shards = work.shards(strategy.mesh | {"fsdp": 1})
+    weights = sum(one.own * min(one.weight.itemsize, work.itemsize) for one in shards)
+    cache = sum(size / (strategy.tensor if is_sharded else 1) for size, is_sharded in work.generation.cache)
+    return weights, cache + _LOGIT_BYTES * (work.decoder.vocab_size if work.decoder else 0)
+
+
+def concurrent_replies(work: Workload, hardware: Hardware, strategy: Strategy) -> int:
+    """The replies that each replica generates at once."""
+    assert work.generation is not None
+    most = work.generation.concurrent
+    if isinstance(most, str):
+        weights, each = replica_bytes(work, strategy)
+        room = _CACHE_ROOM * hardware.capacity - _resting(work, strategy).peak - weights
+        most = min(MOST_REPLIES, int(room / max(each, 1)))
+    return max(min(most, work.batch_size // (strategy.data * strategy.fsdp)), work.generation.largest_group)
+
+
+def generation_memory(work: Workload, hardware: Hardware, strategy: Strategy) -> Memory | None:
+    if work.generation is None:
+        return None
+    weights, each = replica_bytes(work, strategy)
+    resting = _resting(work, strategy)
+    return resting._replace(
+        weights=resting.weights + weights, cache=each * concurrent_replies(work, hardware, strategy)
+    )
+
+
+def update_memory(work: Workload, hardware: Hardware, strategy: Strategy) -> Memory:
+    trained = [one for one in work.shards(strategy.mesh) if one.weight.is_trained]
+    state = _resting(work, strategy)._replace(gradients=sum(one.own * one.weight.itemsize for one in trained))
     passes = _decoder_phases(work, hardware, strategy, state) if work.decoder else [_any_model(work, strategy, state)]
     if strategy.micro_batches(work.batch_size) > 1:
         total = 4 * sum(one.own for one in trained)
@@ -167,4 +220,8 @@ def _loss(work: Workload, platform: str, strategy: Strategy, tokens: int) -> flo
     gradient, logit = (4, 4 + narrow) if work.fuses_loss else (6, 13)
     if not head.weight.is_trained:
         gradient = 0
+    if work.teachers:  # Its head is gathered too. Chunks are half the size, with several arrays for each model.
+        embedding = next(one for one in work.teachers if one.name.endswith("embed_tokens.weight"))
+        teachers_head = shard_of(embedding, strategy.mesh).gathered * narrow
+        return head.gathered * (copy + gradient) + teachers_head + logits * 14
     return head.gathered * (copy + gradient) + logits * logit

@@ -14,6 +14,7 @@ from easylaunch.parallel.settings import AXES
 from easylaunch.planning.aot_devices import aot_devices
 from easylaunch.planning.compiled import Compiled, compiled_for
 from easylaunch.planning.local_devices import limited, local_hardware
+from easylaunch.planning.memory import Memory, concurrent_replies, generation_memory, update_memory
 from easylaunch.planning.remedies import remedies
 from easylaunch.planning.search import Fixed, Option, search, stepped_down
 from easylaunch.planning.speed import RANGE
@@ -42,7 +43,21 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         estimate = self.choice.memory
-        return self.compiled.peak_bytes + int(estimate.beside) if self.compiled else estimate.peak
+        if not self.compiled:
+            return estimate.peak
+        return max(self.compiled.peak_bytes + int(estimate.beside), self.generation.peak if self.generation else 0)
+
+    @property
+    def update(self) -> Memory:
+        return update_memory(self.work, self.hardware, self.choice.strategy)
+
+    @property
+    def generation(self) -> Memory | None:
+        return generation_memory(self.work, self.hardware, self.choice.strategy)
+
+    @property
+    def concurrent_replies(self) -> int:
+        return concurrent_replies(self.work, self.hardware, self.choice.strategy)
 
     @property
     def fits(self) -> bool:
@@ -94,6 +109,7 @@ class Plan:
             "peak_bytes": self.peak_bytes,
             "capacity_bytes": self.hardware.capacity,
             "estimate": {name: round(size) for name, size in self.choice.memory._asdict().items()},
+            "phases": {"update": self.update.peak} | ({"generation": self.generation.peak} if self.generation else {}),
             "device_hours": self.device_hours,
             "runners_up": list(map(about, self.runners_up)),
             "remedies": self.remedies,

@@ -27,12 +27,13 @@ def remedies(config: Config, work: Workload, hardware: Hardware, fixed: Fixed) -
         if more != hardware and fits(work, more):
             yield f"{more.devices} devices: --target {more}"
             break
-        if work.batch_size % more.devices and fits(replace(work, batch_size=more.devices), more):
+        rows = more.devices * work.batch_size // work.loaded_rows
+        if work.loaded_rows % more.devices and fits(replace(work, batch_size=rows), more):
             yield f"{more.devices} devices, with a row for each: --target {more} --train.batch_size {more.devices}"
             break
         more = more.doubled()
 
-    if work.decoder and hasattr(config.data, "seq_len"):
+    if work.decoder and hasattr(config.data, "seq_len") and not work.generation:
         halvings = (2**power for power in range(1, (config.data.seq_len // 128).bit_length()))
         if by := next((by for by in halvings if fits(replace(work, length=work.length // by))), None):
             yield f"a shorter length: --data.seq_len {config.data.seq_len // by}"

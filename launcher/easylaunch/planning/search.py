@@ -60,7 +60,7 @@ def _meshes(work: Workload, devices: int, fixed: dict[str, int]) -> Iterator[tup
     sizes |= {axis: free if size == -1 else [size] for axis, size in fixed.items()}
     for data, fsdp, expert, sequence in itertools.product(*(sizes[axis] for axis in AXES[:-1])):
         tensor, rest = divmod(devices, data * fsdp * expert * sequence)
-        if not rest and tensor in sizes["tensor"] and work.batch_size % (data * fsdp * expert) == 0:
+        if not rest and tensor in sizes["tensor"] and work.loaded_rows % (data * fsdp * expert) == 0:
             yield data, fsdp, expert, sequence, tensor
 
 
@@ -71,7 +71,11 @@ def settings(work: Workload, devices: int, fixed: Fixed) -> Iterator[Strategy]:
     for mesh in _meshes(work, devices, fixed.mesh):
         rows = work.batch_size // math.prod(mesh[:3])
         given = fixed.micro_batch_size
-        sizes = [one for one in _divisors(rows) if isinstance(given, str) or one == min(given, rows)]
+        sizes = [
+            one
+            for one in _divisors(rows)
+            if (one <= work.most_rows if isinstance(given, str) else one == min(given, rows))
+        ]
         yield from (Strategy._make((*mesh, size, remat)) for size in reversed(sizes) for remat in remats)
 
 
@@ -90,7 +94,7 @@ def search(work: Workload, hardware: Hardware, fixed: Fixed) -> list[Option]:
         if fixed.micro_batch_size != "auto":
             given += f", train.micro_batch_size {fixed.micro_batch_size}"
         raise ConfigError(
-            f"No mesh of {hardware.devices} devices suits train.batch_size {work.batch_size}{given}. The mesh's "
+            f"No mesh of {hardware.devices} devices suits train.batch_size {work.loaded_rows}{given}. The mesh's "
             f"product must be {hardware.devices}, and data × fsdp × micro-batch must divide the batch. "
             f"Set train.batch_size to a multiple of {hardware.devices}, or set mesh.tensor."
         )

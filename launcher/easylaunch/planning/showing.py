@@ -14,7 +14,8 @@ _PARTS = {
     "activations": "activations",
     "loss": "loss",
     "buffers": "collectives, copies",
-    "beside": "average, reference",
+    "beside": "other models, copies",
+    "cache": "cache",
 }
 
 
@@ -25,10 +26,13 @@ def _between(bounds: list[float]) -> str:
 
 
 def _memory(plan: Plan) -> Iterator[str]:
-    estimate = plan.choice.memory
-    yield "Each device at its peak, estimated"
-    yield from (f"  {_PARTS[name]:<20}{size(one):>12}" for name, one in estimate._asdict().items() if one)
-    yield f"  {'in all':<20}{size(estimate.peak):>12} of {size(plan.hardware.capacity)}"
+    phases = {"at its peak": plan.update}
+    if plan.generation:
+        phases = {"in an update": plan.update, f"while it generates {plan.concurrent_replies} replies": plan.generation}
+    for phase, estimate in phases.items():
+        yield f"Each device {phase}, estimated"
+        yield from (f"  {_PARTS[name]:<20}{size(one):>12}" for name, one in estimate._asdict().items() if one)
+        yield f"  {'in all':<20}{size(estimate.peak):>12} of {size(plan.hardware.capacity)}"
     if plan.is_doubtful:
         yield "  That is too close to call."
     if plan.work.decoder is None:
@@ -51,6 +55,9 @@ def _time(plan: Plan) -> Iterator[str]:
     rates = " to ".join(count(work.batch_size * work.length / one) for one in reversed(seconds))
     yield "Time, an estimate from nominal rates"
     yield f"  {_between(seconds)} s a step, {rates} {'tokens' if work.length > 1 else 'rows'}/s"
+    if work.generation:
+        share = plan.choice.seconds.generation / plan.choice.seconds.total
+        yield f"  {share:.0%} of that is generation. It takes every reply to be of full length, and rewards to be free."
     if work.decoder is None:
         yield "  That counts only the products with weights, so this type of model may take much longer."
     across = spans(plan.choice.strategy.mesh, plan.hardware.nodes)

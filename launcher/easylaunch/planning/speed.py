@@ -5,9 +5,17 @@ from typing import NamedTuple
 
 from easylaunch.hardware.chips import Chip, Hardware
 from easylaunch.hardware.topology import spans
-from easylaunch.planning.memory import bytes_per_token, is_ring, is_scanned, mlp_features, routed_rows
+from easylaunch.planning.memory import (
+    bytes_per_token,
+    concurrent_replies,
+    is_ring,
+    is_scanned,
+    mlp_features,
+    replica_bytes,
+    routed_rows,
+)
 from easylaunch.planning.strategy import Strategy
-from easylaunch.planning.workload import Weight, Workload
+from easylaunch.planning.workload import Weight, Workload, shard_of
 
 RANGE = 0.8, 1.5
 """The low and high factors that turn the estimated time into the range to expect."""
@@ -22,6 +30,8 @@ _GROUPED = 0.8
 _DELTA_RULE = 0.05
 """The fraction of peak FLOP/s that the delta rule reaches: its products are small, and its chunks run in turn."""
 _LATENCY = 10e-6
+_DISPATCH = 200e-6
+"""The host's time to start one layer's program in decoding."""
 _RESHARDING = 1.03
 """The slowdown from each of the sequence and tensor axes, which add copies and make the matmuls narrower."""
 
@@ -31,9 +41,11 @@ class Seconds(NamedTuple):
     communication: float
     """The communication time that does not overlap with compute."""
 
+    generation: float = 0
+
     @property
     def total(self) -> float:
-        return self.compute + self.communication
+        return self.compute + self.communication + self.generation
 
 
 def _gather(hardware: Hardware, strategy: Strategy, axes: tuple[str, ...], size: float, calls: int) -> float:
@@ -57,6 +69,7 @@ def step_seconds(work: Workload, hardware: Hardware, strategy: Strategy) -> Seco
 
     # One micro-batch. Few tokens do not fill the matrix units.
     products = 2 * tokens * sum(one.multiplied * _passes(work, strategy, one.weight) for one in shards)
+    products += 2 * tokens * sum(shard_of(one, strategy.mesh).multiplied for one in work.teachers)
     if work.decoder and work.decoder.matmul == "fp8" and chip.platform == "gpu":
         in_layers = sum(one.multiplied * _passes(work, strategy, one.weight) for one in shards if one.weight.layers)
         products -= 2 * tokens * in_layers * (1 - 1 / _FP8_SPEEDUP)
@@ -65,7 +78,7 @@ def step_seconds(work: Workload, hardware: Hardware, strategy: Strategy) -> Seco
         routed = sum(one.multiplied * _passes(work, strategy, one.weight) for one in shards if one.weight.is_routed)
         products += 2 * tokens * routed * ((each + 256) / each * tokens / (tokens + 256) / _GROUPED - 1)
     moved = sum(2 * one.own * (one.weight.itemsize + work.itemsize) for one in shards)
-    if work.decoder:  # The loss reads its float32 logits twice, and writes their gradient.
+    if work.decoder and not work.decoder.labels:  # The loss reads its float32 logits twice, and writes their gradient.
         moved += tokens * work.decoder.vocab_size / strategy.tensor * (8 + work.itemsize)
     moved += (12 if count > 1 else 4) * sum(one.own for one in trained)
     compute = products / (_peak_flops(work, chip) * _PRODUCTS * tokens / (tokens + 256))
@@ -82,7 +95,22 @@ def step_seconds(work: Workload, hardware: Hardware, strategy: Strategy) -> Seco
 
     update = sum(one.own * (8 + 2 * one.weight.itemsize + 2 * one.weight.state_itemsize) for one in trained)
     summing = 2 * _gather(hardware, strategy, ("data",), 4 * sum(one.own for one in trained), 1)
-    return Seconds(count * compute + update / (chip.memory_gb_s * 1e9), count * exposed + summing)
+    generation = _generation(work, hardware, strategy) if work.generation else 0
+    return Seconds(count * compute + update / (chip.memory_gb_s * 1e9), count * exposed + summing, generation)
+
+
+def _generation(work: Workload, hardware: Hardware, strategy: Strategy) -> float:
+    """Seconds to decode replies of the full length. Each token reads the weights, and on average half of the cache."""
+    assert work.generation is not None
+    chip, at_once = hardware.chip, concurrent_replies(work, hardware, strategy)
+    weights, each = replica_bytes(work, strategy)
+    reading = (weights + at_once * each / 2) / (chip.memory_gb_s * 1e9 * _PRODUCTS)
+    products = 2 * at_once * sum(one.multiplied for one in work.shards(strategy.mesh)) / _peak_flops(work, chip)
+    layers = max(weight.layers for weight in work.weights)
+    activations = 2 * layers * at_once * work.itemsize * (work.decoder.hidden_size if work.decoder else 0)
+    exchanges = 2 * _gather(hardware, strategy, ("tensor", "expert", "sequence"), activations, 2 * layers)
+    each_token = max(reading, products / _PRODUCTS, layers * _DISPATCH) + exchanges
+    return each_token * work.generation.tokens * work.batch_size / (strategy.data * strategy.fsdp * at_once)
 
 
 def _overlap(work: Workload, chip: Chip, strategy: Strategy) -> float:

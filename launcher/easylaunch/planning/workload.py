@@ -11,7 +11,7 @@ import numpy as np
 
 from easylaunch.build.model import build_model, check_matmul
 from easylaunch.build.optimizer import build_schedule, build_updater
-from easylaunch.build.step import abstract_arguments, abstract_batch
+from easylaunch.build.step import abstract_arguments, abstract_batch, blank_inputs, largest_micro_batch, step_row
 from easylaunch.config.tree import with_value
 from easylaunch.context import Context
 from easylaunch.data.images.pairs import blank_pairs, image_size_of
@@ -19,13 +19,16 @@ from easylaunch.data.images.tiling import Tiling
 from easylaunch.data.iterable import blank
 from easylaunch.data.mixture.settings import Mix
 from easylaunch.data.rows import as_data
-from easylaunch.data.settings import Examples, Files, ImagePairs, Preference, Synthetic
+from easylaunch.data.settings import Examples, Files, ImagePairs, Labelled, Preference, Synthetic, Unpaired
 from easylaunch.errors import ConfigError
 from easylaunch.hardware.chips import Chip
 from easylaunch.models.attention import needs_of
+from easylaunch.models.language import LanguageModel
+from easylaunch.models.layout import Layout
 from easylaunch.models.settings import ImageTransformer, Network, Transformer, VisionLanguage
+from easylaunch.models.settings.score_head import SCORE, known_labels
 from easylaunch.models.transformer import CausalLM
-from easylaunch.objectives.settings import NextToken
+from easylaunch.objectives.settings import Classify, Distill, NextToken
 from easylaunch.objectives.terms import minimized, terms, training_loss
 from easylaunch.optim.optimizers import Muon
 from easylaunch.optim.updater import Updater
@@ -79,6 +82,21 @@ class WeightShard(NamedTuple):
     """The number of parameters that each of the device's tokens is multiplied by."""
 
 
+class Generation(NamedTuple):
+    """What a run generates before each update."""
+
+    replies: int
+    """To each prompt."""
+    largest_group: int
+    """The most replies to a prompt, in training or evaluation. A replica's cache must hold them together."""
+    tokens: int
+    """The most in a reply."""
+    cache: tuple[tuple[int, bool], ...]
+    """The bytes of each array of one reply's cache, and whether the tensor axis shards it."""
+    concurrent: int | str
+    """objective.concurrent_replies"""
+
+
 @dataclass(frozen=True)
 class Workload:
     weights: tuple[Weight, ...]
@@ -90,6 +108,7 @@ class Workload:
     copies: float
     """Float32 copies of the trained weights that are held outside the step: an EMA, or a live reference model."""
     batch_size: int
+    """Rows in an update. For replies, one for each."""
     length: int
     """Tokens in a row, or 1."""
     itemsize: int
@@ -104,15 +123,28 @@ class Workload:
     """Forward passes in addition to the step's own, for a live reference model."""
     patches_per_token: float = 0
     """The patches that an image encoder processes, per token of the row."""
+    most_rows: int = 2**62
+    """The largest micro-batch that auto may choose."""
+    generation: Generation | None = None
+    teachers: tuple[Weight, ...] = ()
+    """The weights of the frozen models that the step runs."""
+    reward_models: tuple[Weight, ...] = ()
     _shards: dict[Any, list[WeightShard]] = field(default_factory=dict, init=False, repr=False)
 
     def shards(self, mesh: Mapping[str, int]) -> list[WeightShard]:
         if (key := tuple(mesh.values())) not in self._shards:
-            self._shards[key] = [_shard(weight, mesh) for weight in self.weights]
+            self._shards[key] = [shard_of(weight, mesh) for weight in self.weights]
         return self._shards[key]
 
     @property
+    def loaded_rows(self) -> int:
+        """train.batch_size"""
+        return self.batch_size // (self.generation.replies if self.generation else 1)
+
+    @property
     def head(self) -> str | None:
+        if self.decoder and self.decoder.labels:
+            return SCORE
         return self.decoder and ("model.embed_tokens.weight" if self.decoder.tie_word_embeddings else "lm_head.weight")
 
     @functools.cached_property
@@ -147,7 +179,7 @@ class Workload:
         return sum(weight.size for weight in self.weights if weight.is_trained)
 
 
-def _shard(weight: Weight, mesh: Mapping[str, int]) -> WeightShard:
+def shard_of(weight: Weight, mesh: Mapping[str, int]) -> WeightShard:
     axes = [axis for entry in partition(weight.rule, weight.shape, mesh, "", []) for axis in entry or ()]
     per_token = weight.size * weight.density / (mesh["tensor"] if "tensor" in axes else 1)
     # Experts stay on their own devices. For any other weight, the expert axis is more of fsdp.
@@ -166,7 +198,9 @@ def widest_row(context: Context) -> dict[str, Any]:
     else:
         row = blank(as_data(data.create(context)).train)
     context.row = {name: array.shape[1:] for name, array in row.items()}
-    return row
+    if "label" in row and isinstance(context.config.objective, Classify) and not known_labels(context):
+        context.record.shape["labels"] = ["0", "1"]  # The data is not read, and the head is too small to matter.
+    return step_row(context, row)
 
 
 def _widest_token_row(data: Files | Mix | Synthetic, model: Any) -> dict[str, np.ndarray]:
@@ -174,9 +208,14 @@ def _widest_token_row(data: Files | Mix | Synthetic, model: Any) -> dict[str, np
     has_pairs = any(isinstance(source, Preference) for source in sources)
     length = 2 * int(data.seq_len) if has_pairs else int(data.seq_len)
     row: dict[str, np.ndarray] = {name: np.zeros((0, length), np.int32) for name in ("inputs", "targets", "positions")}
-    if has_pairs or any(getattr(source, "packing", False) for source in sources):
+    has_labels = any(isinstance(source, Labelled | Unpaired) for source in sources)
+    if has_pairs or has_labels or any(getattr(source, "packing", False) for source in sources):
         row["segments"] = np.zeros((0, length), np.int32)
     row["mask"] = np.zeros((0, length), bool)
+    if any(isinstance(source, Unpaired) for source in sources):
+        row |= {f"kl_{name}": array for name, array in row.items()}
+    if has_labels:
+        row["label"] = np.zeros((0, 1), np.int32)
     if has_pairs:
         row["pairs"] = np.zeros((0, 1), bool)
     if isinstance(model, VisionLanguage) and any(isinstance(source, Examples) for source in sources):
@@ -212,7 +251,7 @@ def trace_workload(config: Config, chip: Chip) -> Workload:
             needs = needs_of(context, config.model.layer_config(kind), built.model.dtype)._replace(target=device)
             if fault := BACKENDS[config.model.attention].objection(needs):
                 raise ConfigError(f"model.attention {config.model.attention} {fault}. Use auto for the {chip.name}.")
-    return workload_of(context, updater, objective, row)
+    return workload_of(context, updater, objective, row, chip.platform)
 
 
 def is_built_in_decoder(context: Context) -> bool:
@@ -221,29 +260,18 @@ def is_built_in_decoder(context: Context) -> bool:
     return type(model) is CausalLM and isinstance(context.config.model, Transformer) and not context.config.model.parts
 
 
-def workload_of(context: Context, updater: Updater, objective: Any, row: dict[str, Any]) -> Workload:
+def workload_of(context: Context, updater: Updater, objective: Any, row: dict[str, Any], platform: str) -> Workload:
     config, layout = context.config, context.layout
-    rows = config.train.batch_size
+    rows = config.rows_per_step
     state, other_state = _state_bytes(updater)
-    weights = tuple(
-        Weight(
-            name,
-            layout.member_shape(name),
-            shape.shape[0] if layout.is_stacked(name) else 0,
-            shape.dtype.itemsize,
-            layout.density[name],
-            name in updater.trainable,
-            layout.rules[name],
-            state.get(name, 0) / max(shape.size, 1),
-            layout.active_share(name),
-        )
-        for name, shape in layout.shapes.items()
-    )
+    in_step = list(getattr(objective, "frozen_models", {}).values())
+    beside = [model for model in context.frozen_models.values() if model not in in_step]
     decoder = None
     if is_built_in_decoder(context):
         model = layout.model(layout.shapes)  # type: ignore[arg-type]
         decoder = replace(model.model.config, attention=config.model.attention, scan_layers=config.model.scan_layers)
     is_live = getattr(objective, "prepares_each_batch", False) or getattr(config.data, "streaming", False)
+    is_live = is_live or bool(config.replies_per_prompt)
     references = 1 if hasattr(objective, "prepare") and is_live else 0
     emas = [hook for hook in config.hooks.values() if isinstance(hook, EMA)]
     length = row["inputs"].shape[-1] if "inputs" in row else 1
@@ -261,20 +289,56 @@ def workload_of(context: Context, updater: Updater, objective: Any, row: dict[st
         doubled = _residual_bytes(objective, updater, row, 2 * rows)
         row_bytes = (doubled - _residual_bytes(objective, updater, row, rows)) // rows
     return Workload(
-        weights,
+        _weights_of(layout, state),
         layout.size,
         other_state,
         update_copies=update_copies,
         copies=references + len(emas),
-        batch_size=config.train.batch_size,
+        batch_size=rows,
         length=length,
         itemsize=jax.numpy.dtype(decoder.dtype).itemsize if decoder else 4,
         decoder=decoder,
         row_bytes=row_bytes,
-        fuses_loss=isinstance(config.objective, NextToken),
-        extra_passes=references,
+        fuses_loss=isinstance(config.objective, NextToken | Distill),
+        extra_passes=references + int(hasattr(objective, "statistics")),
         patches_per_token=patches / length,
+        most_rows=largest_micro_batch(context, platform) if config.replies_per_prompt else Workload.most_rows,
+        generation=_generation(context) if config.replies_per_prompt else None,
+        teachers=tuple(weight for model in in_step for weight in _weights_of(model.layout, {})),
+        reward_models=tuple(weight for model in beside for weight in _weights_of(model.layout, {})),
     )
+
+
+def _weights_of(layout: Layout, state_bytes: dict[str, int]) -> tuple[Weight, ...]:
+    """`state_bytes` has the size of the optimizer's state for each weight that trains."""
+    return tuple(
+        Weight(
+            name,
+            layout.member_shape(name),
+            shape.shape[0] if layout.is_stacked(name) else 0,
+            shape.dtype.itemsize,
+            layout.density[name],
+            name in state_bytes,
+            layout.rules[name],
+            state_bytes.get(name, 0) / max(shape.size, 1),
+            layout.active_share(name),
+        )
+        for name, shape in layout.shapes.items()
+    )
+
+
+def _generation(context: Context) -> Generation:
+    model = context.layout.model(context.layout.shapes)  # type: ignore[arg-type]
+    specs = []
+    if isinstance(model, LanguageModel) and model.model.has_cache:
+        body, length = model.model, context.row_length or 0
+        specs = [
+            one for owner in set(body.cache_owners) for one in body.cache_specs(body.layer_types[owner], length, 1024)
+        ]
+    cache = tuple((math.prod(one.shape) * jax.numpy.dtype(one.dtype).itemsize, "tensor" in one.axes) for one in specs)
+    objective, sources = context.config.objective, context.config.data_sources.values()
+    tokens = max(source.max_completion_length for source in sources)
+    return Generation(objective.num_generations, objective.largest_group, tokens, cache, objective.concurrent_replies)
 
 
 def _state_bytes(updater: Updater) -> tuple[dict[str, int], int]:
@@ -294,16 +358,14 @@ def _residual_bytes(objective: Any, updater: Updater, row: dict[str, Any], rows:
     layout = updater.layout
 
     def residuals(weights: Any, frozen: Any, batch: Any) -> Any:
-        keys = jax.random.split(jax.random.key(0), rows)
+        batch = blank_inputs(objective, layout, weights | frozen, batch)
 
         def loss(weights: Any) -> Any:
-            return training_loss(
-                minimized(terms(objective, layout.model(weights | frozen, keys[0]), batch | {"rng": keys}))
-            )
+            return training_loss(minimized(terms(objective, layout.model(weights | frozen, batch["rng"][0]), batch)))
 
         return jax.vjp(loss, weights)[1]
 
-    weights, _, frozen, *_ = abstract_arguments(updater)
+    weights, _, frozen, *_ = abstract_arguments(updater, objective)
     batch = abstract_batch(objective, layout, row, rows)
     with jax.set_mesh(layout.mesh):
         found = jax.eval_shape(residuals, weights, frozen, batch)

@@ -8,13 +8,15 @@ from easylaunch.reporting.log import Log
 from easylaunch.runs.metrics import Line, strict
 
 _SHOWN = {
+    "train/reward": "reward {:.4f}".format,
+    "train/reply_length": "length {:.1f}".format,
     "train/loss": "loss {:.4f}".format,
     "train/lr": lambda lr: f"lr {figures.learning_rate(lr)}",
     "train/grad_norm": "grad {:.3g}".format,
     "perf/tokens_per_s": lambda speed: f"{figures.count(speed)} tokens/s",
     "perf/mfu": "MFU {:.1%}".format,
 }
-_IN_BAR = ("train/loss", "perf/tokens_per_s", "perf/mfu")
+_IN_BAR = ("train/reward", "train/loss", "perf/tokens_per_s", "perf/mfu")
 
 
 class Progress:
@@ -45,7 +47,10 @@ class Progress:
         if shown := {key: show(line[key]) for key, show in _SHOWN.items() if key in line}:
             self._figures = [shown[key] for key in _IN_BAR if key in shown]
             self._emit("  ".join([start, *shown.values(), *self._time_left(step)]), ("plain",))
-        if held_out := [f"{key} {line[key]:.4f}" for key in ("eval/loss", "eval/accuracy") if key in line]:
+        main = "eval/reward" if "eval/reward" in line else "eval/loss"
+        if held_out := [
+            f"{key} {line[key]:.4f}" for key in (main, "eval/accuracy", "eval/reward_accuracy") if key in line
+        ]:
             self._emit("  ".join([start, *held_out]), ("plain", "bar"))
 
     def _emit(self, text: str, modes: tuple[str, ...]) -> None:

@@ -69,7 +69,7 @@ class RunRecord:
     reasons: dict[str, str] = field(default_factory=dict)
     """The reason for each automatic choice that has one, by key."""
     shape: dict[str, Any] = field(default_factory=dict)
-    """Settings of the model that depend on the tokenizer, for an export."""
+    """Settings of the model that depend on the tokenizer or the data, for an export."""
     token_ids: list[int] = field(default_factory=list)
     """The tokens whose embedding rows an adapter trains."""
     new_weights: list[str] = field(default_factory=list)
@@ -79,6 +79,8 @@ class RunRecord:
     chat_tokens: dict[str, int] | None = None
     """The special tokens that the chat template inserts. None unless the run trains on chats or preference pairs."""
     end_of_turn: int | str | None = None
+    stop_ids: list[int] | None = None
+    """The tokens that end a reply, if the run generates as it trains."""
     chat_template_kwargs: dict[str, Any] | None = None
     parses_special_tokens: bool = False
     row_rules: int = 1

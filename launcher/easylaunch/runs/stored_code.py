@@ -4,10 +4,10 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from easylaunch.config import modules
-from easylaunch.config.functions import FUNCTION_KEYS
+from easylaunch.config.functions import FUNCTION_KEYS, names_function
 from easylaunch.config.layers import Entry, Key
 from easylaunch.config.units import shown_path
 from easylaunch.config.values import OBJECT
@@ -28,6 +28,10 @@ class Reference(NamedTuple):
     """The name of the class or function, or None for a recipe."""
 
 
+def _names_class(value: Any) -> bool:
+    return isinstance(value, str) and ":" in value
+
+
 def code_references(entry: Entry, key: Key = ()) -> Iterator[Reference]:
     """The classes that `type` keys name, the functions that other keys do, and the recipes that hold Python objects."""
     table = entry.table or {}
@@ -36,7 +40,7 @@ def code_references(entry: Entry, key: Key = ()) -> Iterator[Reference]:
     for name, inner in table.items():
         if name == "type" or name in FUNCTION_KEYS:
             values = inner.value if isinstance(inner.value, list) else [inner.value]
-            names = [value for value in values if isinstance(value, str) and ":" in value]
+            names = filter(_names_class if name == "type" else names_function, values)
             yield from (Reference((*key, name), *value.rsplit(":", 1)) for value in names)
         yield from code_references(inner, (*key, name))
 

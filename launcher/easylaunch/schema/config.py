@@ -9,15 +9,27 @@ from easylaunch.config.fields import Bounds, Execution, Kinds, Role, Settings, g
 from easylaunch.config.tree import with_value
 from easylaunch.config.units import PathText
 from easylaunch.data.mixture.settings import Mix
-from easylaunch.data.settings import BYTES_SIZE, Chat, Files, ImagePairs, Preference, Synthetic, Text
+from easylaunch.data.settings import (
+    BYTES_SIZE,
+    Chat,
+    Files,
+    ImagePairs,
+    Labelled,
+    Preference,
+    Prompts,
+    Synthetic,
+    Text,
+    Unpaired,
+)
 from easylaunch.distributed.settings import Distributed
 from easylaunch.errors import naming
-from easylaunch.models.settings import KINDS, RWKV, ImageTransformer, Lora, Mamba, Network, Transformer
-from easylaunch.objectives.settings import DPO, ORPO, Flow, NextToken
+from easylaunch.models.settings import KINDS, RWKV, ImageTransformer, LanguageNetwork, Lora, Mamba, Network, Transformer
+from easylaunch.objectives.settings import DPO, GRPO, KTO, ORPO, Classify, Distill, Flow, NextToken, OnPolicy, Reward
 from easylaunch.optim.optimizers import SGD, Adafactor, AdamW, Lion, Muon
 from easylaunch.optim.schedulers import WSD, Constant, Cosine, Linear, Sqrt
 from easylaunch.parallel.settings import Mesh
 from easylaunch.reporting.settings import Logging
+from easylaunch.schema import pairing
 from easylaunch.schema.submit import SSH, Kubernetes, Local, Slurm, TpuVm
 from easylaunch.schema.training import EMA, EarlyStopping, Eval, Samples, Train
 
@@ -31,12 +43,27 @@ DATA = Kinds(
         "text": Text,
         "chat": Chat,
         "preference": Preference,
+        "unpaired": Unpaired,
+        "labelled": Labelled,
+        "prompts": Prompts,
         "mix": Mix,
         "image_pairs": ImagePairs,
         "synthetic": Synthetic,
     }
 )
-OBJECTIVES = Kinds({"lm": NextToken, "dpo": DPO, "orpo": ORPO, "flow": Flow})
+OBJECTIVES = Kinds(
+    {
+        "lm": NextToken,
+        "dpo": DPO,
+        "orpo": ORPO,
+        "kto": KTO,
+        "reward": Reward,
+        "classify": Classify,
+        "grpo": GRPO,
+        "distill": Distill,
+        "flow": Flow,
+    }
+)
 HOOKS = Kinds({"early_stopping": EarlyStopping, "ema": EMA, "samples": Samples})
 TARGETS = Kinds({"local": Local, "ssh": SSH, "slurm": Slurm, "tpu_vm": TpuVm, "kubernetes": Kubernetes})
 
@@ -60,7 +87,7 @@ class Config(Settings):
     data: Annotated[Any, DATA] = field(default_factory=Text)
     """What is trained and evaluated on."""
     objective: Annotated[Any, OBJECTIVES] = field(default_factory=NextToken)
-    """What is minimized. By default dpo for preference data, flow for image_pairs, and else lm."""
+    """What is minimized. By default lm, or the one that suits the data: dpo, kto, classify, grpo or flow."""
     lora: Lora = field(default_factory=Lora)
     mesh: Execution[Mesh] = field(default_factory=Mesh)
     train: Train = field(default_factory=Train)
@@ -77,6 +104,27 @@ class Config(Settings):
     def evaluates(self) -> bool:
         """Whether there is evaluation data. A user's own data may have some."""
         return bool(self.eval.sets) or getattr(self.data, "evaluates", True)
+
+    @property
+    def data_sources(self) -> dict[str, Any]:
+        """A mix's sources by name, or else the data under the name ""."""
+        return self.data.members() if isinstance(self.data, Mix) else {"": self.data}
+
+    @property
+    def replies_per_prompt(self) -> int:
+        """0 unless the run generates its rows from prompts."""
+        sources = self.data.sources.values() if isinstance(self.data, Mix) else [self.data]
+        generates = isinstance(self.objective, OnPolicy) and any(isinstance(one, Prompts) for one in sources)
+        return self.objective.num_generations if generates else 0
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.train.batch_size * (self.replies_per_prompt or 1)
+
+    @property
+    def other_models(self) -> dict[str, tuple[str, str | None]]:
+        """The name and the revision of each teacher and reward model, by key."""
+        return self.objective.other_models() if isinstance(self.objective, GRPO | Distill) else {}
 
     def evaluation_sets(self) -> dict[str, Any]:
         """For each of eval.sets, data settings that evaluate on it."""
@@ -98,16 +146,18 @@ class Config(Settings):
 
     def derived(self) -> dict[str, Any]:
         known = getattr(self.data, "tokenizer", None) == "bytes" and hasattr(self.model, "vocab_size")
-        return {"model.vocab_size": BYTES_SIZE} if known else {}
+        found: dict[str, Any] = {"model.vocab_size": BYTES_SIZE} if known else {}
+        if isinstance(self.objective, Reward) and isinstance(self.model, LanguageNetwork):
+            found["model.labels"] = ("reward",)
+        return found
+
+    def batch_problems(self, devices: int, exact: bool = True) -> Iterator[str]:
+        return self.train.batch_problems(devices, exact, self.replies_per_prompt or 1)
 
     def problems(self) -> Iterator[str]:
-        devices = self.mesh.known_batch_devices()
-        yield from self.train.batch_problems(
-            devices, exact=-1 not in (self.mesh.data, self.mesh.fsdp, self.mesh.expert)
-        )
-        sources = self.data.members() if isinstance(self.data, Mix) else {"": self.data}
-        has_pairs = any(isinstance(source, Preference) for source in sources.values())
-        needs_pairs = isinstance(self.objective, DPO | ORPO)
+        is_exact = -1 not in (self.mesh.data, self.mesh.fsdp, self.mesh.expert)
+        yield from self.batch_problems(self.mesh.known_batch_devices(), is_exact)
+        sources = self.data_sources
         yield from self._image_problems()
         if self.eval.sets and not isinstance(self.data, Files | Mix):
             yield "eval.sets needs data that is read from files. Remove it, or change data.type."
@@ -121,10 +171,7 @@ class Config(Settings):
                 yield "mesh.expert needs a model with experts. Set model.num_experts, or use mesh.fsdp."
             elif self.mesh.expert > 0 and experts % self.mesh.expert:
                 yield f"mesh.expert {self.mesh.expert} does not divide model.num_experts {experts}. Change one."
-        if has_pairs and isinstance(self.objective, NextToken):
-            yield "objective.type lm would train on the rejected answers too. Use dpo or orpo."
-        if needs_pairs and not has_pairs and isinstance(self.data, Files | Mix | Synthetic):
-            yield "objective.type needs pairs of a chosen and a rejected answer. Set data.type to preference."
+        yield from pairing.data_problems(self.objective, self.data, list(sources.values()))
         for name, source in sources.items():
             if (cursors := getattr(source, "cursors", None)) and self.train.batch_size % cursors:
                 key = f"data.sources.{name}.cursors" if name else "data.cursors"
@@ -151,8 +198,15 @@ class Config(Settings):
         if for_images and mismatched:
             yield f"{for_images[0]} needs {' and '.join(mismatched)}. Set that, or change the type."
 
+    def objective_problems(self) -> Iterator[str]:
+        """Yields the errors that matter only if the objective runs: with such a config, a model can still be loaded."""
+        return pairing.objective_problems(self.objective, self.model, self.data, list(self.data_sources.values()))
+
     def training_problems(self) -> Iterator[str]:
         """Yields the errors that matter only to training: such a config can still be printed or evaluated."""
+        yield from self.objective_problems()
+        if self.replies_per_prompt and self.train.tokens:
+            yield "train.tokens cannot count replies that are yet to be generated. Set train.steps or epochs."
         for key in ("dtype", "param_dtype"):
             if getattr(self.model, key, None) == "float16":
                 yield f"model.{key} float16 is for inference: its gradients underflow. Use bfloat16."

@@ -13,7 +13,7 @@ from easylaunch.config.tree import with_value
 from easylaunch.data.mixture.settings import Mix
 from easylaunch.data.settings import Examples, Files, Preference, Synthetic, Text
 from easylaunch.models.settings import Network
-from easylaunch.objectives.settings import DPO, ORPO
+from easylaunch.objectives.settings import DPO, GRPO, KTO, ORPO, Reward
 from easylaunch.optim.optimizers import SGD, Lion, Optimizer
 from easylaunch.optim.schedulers import Scheduler
 from easylaunch.schema.config import Config
@@ -42,6 +42,8 @@ FINE_TUNE = Task("a full fine-tune", 2e-5)
 LORA = Task("a fine-tune with LoRA", 2e-4)
 PREFERENCE = Task("preference tuning", 1e-6)
 LORA_PREFERENCE = Task("preference tuning with LoRA", 1e-5)
+REINFORCEMENT = Task("reinforcement learning", 1e-6)
+LORA_REINFORCEMENT = Task("reinforcement learning with LoRA", 1e-5)
 
 _LION_SCALE = 0.2
 """Lion moves every weight by the whole learning rate, and AdamW by about a fifth of it."""
@@ -49,18 +51,17 @@ _SGD_SCALE = 100
 """SGD moves all the weights together by at most the learning rate times clip_norm."""
 
 
-def _sources(config: Config) -> list[Any]:
-    return list(config.data.sources.values()) if isinstance(config.data, Mix) else [config.data]
-
-
 def task_of(config: Config) -> Task:
     """The task whose defaults apply. A fork is a fine-tune only if it uses LoRA, or has only chats or pairs."""
-    sources = _sources(config)
+    sources = config.data_sources.values()
     is_pretrained = isinstance(config.model, Network) and config.model.pretrained
     is_tuning_data = all(isinstance(source, Examples) for source in sources)
     if not is_pretrained and not (config.train.fork_from and (config.lora.rank or is_tuning_data)):
         return FROM_SCRATCH
-    if isinstance(config.objective, DPO | ORPO) or any(isinstance(source, Preference) for source in sources):
+    if isinstance(config.objective, GRPO):
+        return LORA_REINFORCEMENT if config.lora.rank else REINFORCEMENT
+    has_pairs = any(isinstance(source, Preference) for source in sources)
+    if isinstance(config.objective, DPO | ORPO | KTO) or (has_pairs and not isinstance(config.objective, Reward)):
         return LORA_PREFERENCE if config.lora.rank else PREFERENCE
     return LORA if config.lora.rank else FINE_TUNE
 
@@ -90,7 +91,9 @@ def _defaults(config: Config) -> Iterator[tuple[Key, Any, str]]:
         yield WARMUP, task.warmup_steps, task.name
     if isinstance(config.data, Text | Examples | Mix) and type(config.data).seq_len == DECLARED[SEQ_LEN]:
         # "auto" needs the model's maximum length, which is unknown for a user's own model.
-        fits = isinstance(config.model, Network) and any(isinstance(one, Examples) for one in _sources(config))
+        fits = isinstance(config.model, Network) and any(
+            isinstance(one, Examples) for one in config.data_sources.values()
+        )
         yield SEQ_LEN, "auto" if fits else DECLARED[SEQ_LEN], "chats and pairs: it fits the data"
 
 

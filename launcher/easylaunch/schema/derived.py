@@ -111,7 +111,7 @@ def _of_other_pretrained(layer: Entry, above: list[Entry]) -> Iterator[Key]:
         return
     if not (model_class and old and new) or (new == old and not _changes(layer, above, "model.new_tokens")):
         return
-    yield from (("model", name) for name in (*model_class.architecture_keys, "family"))
+    yield from (("model", name) for name in (*model_class.architecture_keys, "family", "pad_token_id"))
     if last_given([layer], *_TOKENIZER) in (old, f"{str(old).rsplit('@', 1)[0]}/{TOKENIZER}"):
         yield _TOKENIZER
 

@@ -13,18 +13,30 @@ from easylaunch.config.render import toml_value
 from easylaunch.config.tree import with_value
 from easylaunch.config.units import is_url
 from easylaunch.config.values import FlagValues, coerce, plain
-from easylaunch.data.files.recognition import first_row, kind_of_row
+from easylaunch.data.files.recognition import first_row, has_verdict, is_prompt, kind_of_row
 from easylaunch.data.mixture.settings import Mix
-from easylaunch.data.settings import ImagePairs, Locations, Preference
+from easylaunch.data.settings import ImagePairs, Locations
 from easylaunch.errors import ConfigError
 from easylaunch.models.settings import KINDS, ImageTransformer, ModelName, Network, Transformer
 from easylaunch.models.settings.transformer import PARTS
+from easylaunch.objectives.settings import Distill
 from easylaunch.runs.folder import CONFIG
 from easylaunch.runs.stored_code import StoredCode, code_references
-from easylaunch.schema.config import DATA, Config
+from easylaunch.schema.config import DATA, OBJECTIVES, Config
 
 if TYPE_CHECKING:
     from easylaunch.hub.parts import Parts
+
+
+_OBJECTIVE_BY_KEY = {"rewards": "grpo", "teacher": "distill"}
+_OBJECTIVE_BY_DATA = {
+    "preference": "dpo",
+    "unpaired": "kto",
+    "labelled": "classify",
+    "prompts": "grpo",
+    "image_pairs": "flow",
+}
+_DATA_BY_OBJECTIVE = {"kto": "unpaired", "reward": "preference", "classify": "labelled", "grpo": "prompts"}
 
 
 def entries(layers: list[Entry], *key: str) -> list[Entry]:
@@ -50,25 +62,29 @@ def last_given(layers: list[Entry], *key: str) -> Any:
 
 def with_inferred_types(layers: list[Entry]) -> list[Entry]:
     """Adds layers with the inferred data, model and objective types. The merge needs them to know the keys."""
-    layers = _with_mixes(layers)
+    inferred: dict[str, Any] = {}
+    objective_type = last_given(layers, "objective", "type")
+    if objective_type is None:
+        objective_type = next(
+            (name for key, name in _OBJECTIVE_BY_KEY.items() if last_given(layers, "objective", key)), None
+        )
+        inferred |= {"objective": {"type": objective_type}} if objective_type else {}
+    layers = _with_mixes(layers, objective_type)
     data_type = last_given(layers, "data", "type")
     model_type = last_given(layers, "model", "type")
-    objective_type = last_given(layers, "objective", "type")
-    inferred: dict[str, Any] = {}
     if data_type is None:
-        data_type = "image_pairs" if _is(model_type, "image", ImageTransformer) else _kind_of_data(layers, "data")
+        is_for_images = _is(model_type, "image", ImageTransformer)
+        data_type = "image_pairs" if is_for_images else _kind_of_data(layers, objective_type, "data")
         if data_type:
             inferred["data"] = {"type": data_type}
     data_types = [data_type]
     if _is(data_type, "mix", Mix):
         data_types += [last_given(layers, "data", "sources", name, "type") for name in _source_names(layers)]
-    if _is(data_type, "image_pairs", ImagePairs):
-        if model_type is None:
-            inferred["model"] = {"type": "image"}
-        if objective_type is None:
-            inferred["objective"] = {"type": "flow"}
-    if any(_is(one, "preference", Preference) for one in data_types) and objective_type is None:
-        inferred["objective"] = {"type": "dpo"}
+    if _is(data_type, "image_pairs", ImagePairs) and model_type is None:
+        inferred["model"] = {"type": "image"}
+    for name, objective in _OBJECTIVE_BY_DATA.items():
+        if objective_type is None and any(_is(one, name, DATA.built_in[name]) for one in data_types):
+            inferred["objective"] = {"type": objective}
     return [_from_data(inferred), *layers]
 
 
@@ -80,7 +96,7 @@ def _source_names(layers: list[Entry]) -> list[str]:
     return [str(name) for table in entries(layers, "data", "sources") for name in table.table or {}]
 
 
-def _with_mixes(layers: list[Entry]) -> list[Entry]:
+def _with_mixes(layers: list[Entry], objective_type: Any) -> list[Entry]:
     """Infers data.type mix from a layer with data.sources, over any built-in type beneath, and each source's type.
 
     The inferred types go just beneath that layer. If they were lower, a change of data.type in between would drop them.
@@ -98,7 +114,8 @@ def _with_mixes(layers: list[Entry]) -> list[Entry]:
             is_in_mix = True
             rest = layers[index:]
             untyped = [name for name in _source_names(rest) if not last_given(rest, "data", "sources", name, "type")]
-            sources = {name: {"type": _kind_of_data(rest, "data", "sources", name) or "text"} for name in untyped}
+            kinds = {name: _kind_of_data(rest, objective_type, "data", "sources", name) for name in untyped}
+            sources = {name: {"type": kind or "text"} for name, kind in kinds.items()}
             kind = {} if is_mix and own is None else {"type": "mix"}
             found.append(_from_data({"data": kind | {"sources": sources}}))
         found.append(layer)
@@ -110,7 +127,10 @@ def _is(kind: Any, name: str, cls: type) -> bool:
     return issubclass(kind, cls) if isinstance(kind, type) else str(kind).lower().replace("-", "_") == name
 
 
-def _kind_of_data(layers: list[Entry], *section: str) -> str | None:
+def _kind_of_data(layers: list[Entry], objective_type: Any, *section: str) -> str | None:
+    for name, kind in _DATA_BY_OBJECTIVE.items():
+        if _is(objective_type, name, OBJECTIVES.built_in[name]):
+            return kind
     try:
         named = coerce(last_given(layers, *section, "columns") or {}, dict[str, str])
         paths = [coerce(last_given(layers, *section, key), Locations) for key in ("path", "eval_path")]
@@ -120,11 +140,16 @@ def _kind_of_data(layers: list[Entry], *section: str) -> str | None:
     except ValueError:  # The columns are not a table, as for text data, or the merge will report a fault.
         return None
     if named.keys() & {"text", "input_ids"}:
-        return None
+        return "labelled" if "label" in named else None
+    row = None
     for path, wanted in zip(paths, (split, None), strict=True):
         if isinstance(path, str | tuple) and path:
-            return kind_of_row(first_row(path if isinstance(path, str) else path[0], named, wanted, transform), named)
-    return kind_of_row(None, named)
+            row = first_row(path if isinstance(path, str) else path[0], named, wanted, transform)
+            break
+    if _is(objective_type, "distill", Distill) and is_prompt(row, named):
+        return "prompts"
+    found = kind_of_row(row, named)
+    return "unpaired" if found == "chat" and objective_type is None and has_verdict(row, named) else found
 
 
 class OtherType(ConfigError):
@@ -217,6 +242,23 @@ def add_pretrained(resolved: Resolved[Config], has_parts_layer: bool) -> None:
         resolved.config = with_value(resolved.config, key, value)
         if value is not None:
             resolved.history.setdefault(key, []).insert(0, Given(value, source))
+
+
+def add_teachers_tokenizer(resolved: Resolved[Config]) -> None:
+    """A student that starts from scratch gets its teacher's tokenizer, unless it has one set."""
+    config = resolved.config
+    if not isinstance(config.objective, Distill) or not config.objective.teacher:
+        return
+    from easylaunch.hub.pretrained import named_by, open_pretrained
+
+    with named_by("objective.teacher"):
+        teacher = open_pretrained(config.objective.teacher, config.objective.teacher_revision)
+    is_unset = "tokenizer" in fields_of(type(config.data)) and "tokenizer" not in given(config.data)
+    if is_unset and teacher.tokenizer and not (getattr(config.model, "pretrained", None) or config.train.fork_from):
+        resolved.config = with_value(config, ("data", "tokenizer"), teacher.tokenizer)
+        resolved.history.setdefault(("data", "tokenizer"), []).insert(
+            0, Given(teacher.tokenizer, Origin(note=teacher.name))
+        )
 
 
 def _contradiction(resolved: Resolved[Config], key: str, base_config: Network) -> str:

@@ -17,7 +17,13 @@ from easylaunch.errors import ConfigError
 from easylaunch.schema.config import Config
 from easylaunch.schema.defaults import add_task_defaults
 from easylaunch.schema.derived import default_run_dir, without_derived
-from easylaunch.schema.inference import add_pretrained, last_given, with_inferred_types, with_pretrained_types
+from easylaunch.schema.inference import (
+    add_pretrained,
+    add_teachers_tokenizer,
+    last_given,
+    with_inferred_types,
+    with_pretrained_types,
+)
 from easylaunch.schema.trunk import restore_family_of, with_trunk
 
 
@@ -76,6 +82,7 @@ def resolve(
 
 def _complete(resolved: Resolved[Config], has_parts_layer: bool = False) -> None:
     add_pretrained(resolved, has_parts_layer)
+    add_teachers_tokenizer(resolved)
     add_task_defaults(resolved)
 
 

@@ -37,7 +37,7 @@ class Train(Settings):
     tokens: Tunable[Annotated[TokenCount | None, OneOf("length")]] = None
     """Tokens in the run, as in 2e9 or 2B, in place of steps. A row counts at its full length."""
     batch_size: Count = 8
-    """Rows in each update, over all devices."""
+    """Rows in each update, over all devices. For data of prompts, it counts those."""
     batch_ramp: dict[Count, Count] = field(default_factory=dict)
     """Smaller batch sizes for the start, by the last step of each: 100=8 300=16. Each size is compiled once."""
     skip_batches: Tunable[tuple[Steps, ...]] = ()
@@ -77,21 +77,18 @@ class Train(Settings):
         if (largest := max(self.batch_ramp.values(), default=0)) > self.batch_size:
             yield f"batch_ramp has the size {largest}, above batch_size {self.batch_size}, which it ramps up to."
 
-    def batch_problems(self, devices: int, exact: bool = True) -> Iterator[str]:
+    def batch_problems(self, devices: int, exact: bool, rows_each: int) -> Iterator[str]:
         """Yields errors if the batch does not divide over `devices`. Unless `exact`, the run may have a multiple."""
-        rows, micro = self.batch_size // devices, self.micro_batch_size
+        share, micro = self.batch_size // devices, self.micro_batch_size
+        rows = share * rows_each
         if self.batch_size % devices:
-            sizes = " or ".join(str(count * devices) for count in (rows, rows + 1) if count)
+            sizes = " or ".join(str(count * devices) for count in (share, share + 1) if count)
             yield f"train.batch_size {self.batch_size} does not divide over {devices} devices. Use {sizes}."
         elif exact and isinstance(micro, int) and micro < rows and rows % micro:
             sizes = ", ".join(str(size) for size in range(1, rows + 1) if rows % size == 0)
             yield f"train.micro_batch_size {micro} does not divide a device's {rows} rows. Use one of {sizes}."
         for size in [size for size in self.batch_ramp.values() if size % devices]:
             yield f"train.batch_ramp has the size {size}, which does not divide over {devices} devices. Change it."
-
-    def micro_batches(self, devices: int) -> int:
-        rows = self.batch_size // devices
-        return max(rows // self.micro_batch_size, 1) if isinstance(self.micro_batch_size, int) else 1
 
 
 @dataclass(frozen=True, kw_only=True)

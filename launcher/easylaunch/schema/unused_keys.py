@@ -13,7 +13,7 @@ from easylaunch.data.settings import Files
 from easylaunch.models.family import DELTA_NET_KEYS, EXPERT_KEYS, GLOBAL_KEYS, LATENT_KEYS
 from easylaunch.models.settings import Network, Transformer
 from easylaunch.models.settings.transformer import PARTS
-from easylaunch.objectives.settings import DPO
+from easylaunch.objectives.settings import DPO, GRPO, KTO, Distill
 from easylaunch.optim.optimizers import SGD, Adafactor
 from easylaunch.optim.schedulers import Constant
 from easylaunch.schema.config import Config
@@ -36,6 +36,22 @@ def _in_model(*keys: str) -> str:
     return " ".join(f"model.{key}" for key in keys)
 
 
+def _of_objective(config: Config) -> Iterator[tuple[bool, str, str]]:
+    objective = config.objective
+    yield isinstance(objective, DPO | KTO), "model.dropout lora.dropout", "the reference is scored without it too"
+    yield isinstance(objective, GRPO), "model.dropout lora.dropout", "the replies are sampled without it"
+    yield not getattr(objective, "scores_texts", False), "model.pad_token_id", "the model has no score head"
+    if isinstance(objective, GRPO):
+        is_unclipped = objective.num_iterations == 1
+        yield is_unclipped, "objective.epsilon objective.epsilon_high", "with num_iterations 1, every ratio is 1"
+        yield not objective.reward_models, "objective.reward_quantization", "no reward is a model"
+    if isinstance(objective, Distill):
+        sampling = "num_generations num_generations_eval top_k top_p min_p concurrent_replies log_replies_every"
+        keys = " ".join(f"objective.{key}" for key in sampling.split())
+        yield not config.replies_per_prompt, keys, "nothing is generated, since data.type is not prompts"
+        yield objective.divergence != "jsd", "objective.beta", "objective.divergence is not jsd"
+
+
 def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     """Yields each rule: whether it applies, the space-separated keys that then have no effect, and the reason."""
     model, data, optimizer = config.model, config.data, config.optimizer
@@ -48,7 +64,7 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
         is_late = bool(stages and config.train.steps and min(stages) >= config.train.steps)
         yield is_late, "data.stages", "the run ends before the first stage"
     yield not config.evaluates, "eval.every eval.max_batches", "nothing is held out"
-    yield isinstance(config.objective, DPO), "model.dropout lora.dropout", "DPO scores both of its models without it"
+    yield from _of_objective(config)
     yield not config.lora.rank, "lora.alpha", "lora.rank is 0"
     is_pretrained = isinstance(model, Network) and bool(model.pretrained) and not getattr(model, "parts", None)
     yield is_pretrained, "model.initializer_range", "the weights are pretrained"

@@ -10,7 +10,7 @@ import secrets
 import shlex
 import threading
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from easylaunch.checkpoint import index
 from easylaunch.checkpoint.holds import refuse_if_held
@@ -22,7 +22,7 @@ from easylaunch.context import Context
 from easylaunch.data.text.vocabulary import check_tokenizer_early
 from easylaunch.distributed.hosts import Alert
 from easylaunch.errors import JOB_VARIABLE, Error, RunError, TrainingError
-from easylaunch.hub.pretrained import reference_to
+from easylaunch.hub.pretrained import digest_of, reference_to
 from easylaunch.models.registry import registration_of
 from easylaunch.runs import ownership, provenance
 from easylaunch.runs.folder import (
@@ -298,7 +298,10 @@ class RunAttempt:
 
     def _content(self, context: Context) -> dict[str, str]:
         identify = getattr(context.config.data, "identify", None)
-        return context.local_main_first(lambda: identify(context)) if identify else {}
+        content = context.local_main_first(lambda: identify(context)) if identify else {}
+        for key, (name, revision) in context.config.other_models.items():
+            content[key] = context.local_main_first(partial(digest_of, key, name, revision))
+        return content
 
     def identify_data(self, context: Context) -> None:
         self.content = self._content(context)

@@ -84,7 +84,8 @@ def check_content(folder: RunFolder, record: RunRecord, found: dict[str, str], r
 
     `reading_changes` describes how version 0.1 read these files differently.
     """
-    recorded = record.content
+    # A resume may change the list of rewards, and so drop a reward model.
+    recorded = {key: one for key, one in record.content.items() if key in found or not key.startswith("objective.")}
     if not (changed := [key.split(" (")[0] for key in recorded if found.get(key) != recorded[key]]):
         return
     fault = f"{' and '.join(dict.fromkeys(changed))}: the content is not what {folder} was trained on"

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from easylaunch.build.compiling import Compiler, Program
-from easylaunch.build.step import micro_batch_count, micro_batch_size
+from easylaunch.build.step import constant_shapes, constants_of, micro_batch_count, micro_batch_size, shared_inputs
 from easylaunch.build.tally import with_perplexity
 from easylaunch.context import Context
 from easylaunch.data.batches import evaluation_batches
@@ -21,10 +21,13 @@ from easylaunch.data.text.vocabulary import is_tokenizer_known
 from easylaunch.generation.text import byte_lengths
 from easylaunch.models.layout import Layout, Weights, shardings
 from easylaunch.models.reports import metrics as layer_metrics
-from easylaunch.objectives.terms import Objective, Terms, means, reports, terms, totals
+from easylaunch.objectives.terms import Objective, Terms, host_terms, means, reports, terms, totals
 from easylaunch.parallel.feed import Feed
 from easylaunch.parallel.microbatches import accumulate
 from easylaunch.reporting.log import Log
+from easylaunch.runs.folder import RunFolder
+from easylaunch.training.preparation import Preparation
+from easylaunch.training.rollouts import Rollouts
 from easylaunch.training.run import RUN_AHEAD
 
 
@@ -40,16 +43,19 @@ class Evaluator:
         micro_batch_size: int,
         max_batches: int | None,
         tokenizer: Tokenizer | None,
+        rollouts: Rollouts | None = None,
     ) -> None:
-        """`tokenizer` is the one that made the rows' ids, if that is known."""
+        """`tokenizer` is the one that made the rows' ids, if that is known. With `rollouts`, the rows are prompts."""
 
-        def micro_batch_terms(weights: Weights, rows: dict[str, Any]) -> tuple[None, Terms]:
-            return None, terms(objective, layout.model(weights), rows)
+        def micro_batch_terms(arguments: tuple[Weights, Any], rows: dict[str, Any]) -> tuple[None, Terms]:
+            return None, terms(objective, layout.model(arguments[0]), rows | arguments[1])
 
-        def evaluate(batch: dict[str, Any], weights: Weights) -> Terms:
+        def evaluate(batch: dict[str, Any], weights: Weights, constants: Any) -> Terms:
             count = micro_batch_count(batch, layout.mesh, micro_batch_size)
-            return accumulate(micro_batch_terms, weights, batch, layout.mesh, count)[1]
+            shared = shared_inputs(objective, layout, weights, constants, batch, count)
+            return accumulate(micro_batch_terms, (weights, shared), batch, layout.mesh, count)[1]
 
+        self._objective, self._rollouts, self._mesh = objective, rollouts, layout.mesh
         self.sources = sources = data.eval_sources
         """The evaluation rows, by the name of their source or set. The name is "" for data that is no mix."""
         self._unprepared = sources
@@ -58,21 +64,40 @@ class Evaluator:
         self._max_batches, self._tokenizer = max_batches, tokenizer
         self._feed = Feed(layout.mesh, batch_size)
         self._placement = shardings(layout.shapes)
-        placements = self._feed.sharding, self._placement
+        placements = self._feed.sharding, self._placement, shardings(constant_shapes(objective))
         self._program = Program(compiler, evaluate, in_shardings=placements, out_shardings=layout.replicated)
         identity = max_batches, {name: sampled_digest(rows) for name, rows in sources.items()}
         self.digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
         """A hash of the evaluation rows and max_batches. Losses with different digests cannot be compared."""
 
     def _batches(self, rows: Rows, max_batches: int | None) -> Iterator[dict[str, Any]]:
-        return map(self._feed, evaluation_batches(rows, self._feed.batch_size, max_batches, self._feed.rows))
+        return evaluation_batches(rows, self._feed.batch_size, max_batches, None if self._rollouts else self._feed.rows)
+
+    def prepare(self, preparation: Preparation, weights: Callable[[], Weights], folder: RunFolder | None) -> None:
+        """Adds what the objective computes with the starting weights to the rows."""
+        if self._rollouts is None:
+            self.sources = {name: preparation(rows, weights, folder) for name, rows in self.sources.items()}
+        elif not self._rollouts.has_rewards:
+            self._rollouts.prepare = preparation.for_each_batch(weights())
 
     def trace(self, weights: Weights) -> None:
-        for rows in self.sources.values():
-            self._program.trace(next(self._batches(rows, 1)), weights)
+        if self._rollouts is None:
+            for rows in self.sources.values():
+                self._program.trace(self._feed(next(self._batches(rows, 1))), weights, constants_of(self._objective))
+
+    def _terms(self, batch: dict[str, Any], number: int, weights: Weights, step: int) -> Terms:
+        """The terms of the evaluation's batch of this `number`. If replies have rewards, the loss is their negative."""
+        if self._rollouts is None:
+            return self._program(self._feed(batch), weights, constants_of(self._objective))
+        rollout = self._rollouts.for_evaluation(batch, number, weights, step)
+        if self._rollouts.has_rewards:
+            total, count = rollout.sums["reward"]
+            return host_terms({"loss": (-total, count), **rollout.sums})
+        rows = Feed(self._mesh, len(rollout.batch["valid"]))(rollout.batch)
+        return host_terms(rollout.sums) | self._program(rows, weights, constants_of(self._objective))
 
     def __call__(
-        self, weights: Weights, log: Log, should_stop: Callable[[], Any] = lambda: False
+        self, weights: Weights, log: Log, step: int, should_stop: Callable[[], Any] = lambda: False
     ) -> dict[str, float] | None:
         """Evaluates `weights` and returns the metrics. Returns None as soon as `should_stop()` is true."""
         weights = jax.device_put(weights, self._placement)
@@ -91,10 +116,10 @@ class Evaluator:
         starts = (range(0, len(rows), self._feed.batch_size)[: self._max_batches] for rows in self.sources.values())
         with log.task("Evaluating", sum(map(len, starts))) as advance:
             for name, rows in self.sources.items():
-                for batch in self._batches(rows, self._max_batches):
+                for number, batch in enumerate(self._batches(rows, self._max_batches)):
                     if should_stop():
                         return None
-                    in_flight.append((name, self._program(batch, weights)))
+                    in_flight.append((name, self._terms(batch, number, weights, step)))
                     collect(RUN_AHEAD)
                     advance(1)
         collect(0)
@@ -127,10 +152,14 @@ class Evaluator:
 
 
 def _added(*parts: Terms) -> Terms:
-    return dict(jax.tree.map(lambda *values: sum(values), *parts))
+    """Only some batches may have a metric that a reward function logs."""
+    by_name = {name: [part[name] for part in parts if name in part] for part in parts for name in part}
+    return {name: jax.tree.map(lambda *values: sum(values), *found) for name, found in sorted(by_name.items())}
 
 
-def build_evaluator(context: Context, compiler: Compiler, objective: Any, data: Data) -> Evaluator | None:
+def build_evaluator(
+    context: Context, compiler: Compiler, objective: Any, data: Data, rollouts: Rollouts | None
+) -> Evaluator | None:
     if not data.eval_sources:
         return None
     train = context.config.train
@@ -143,4 +172,5 @@ def build_evaluator(context: Context, compiler: Compiler, objective: Any, data: 
         micro_batch_size=micro_batch_size(context),
         max_batches=context.config.eval.max_batches,
         tokenizer=context.tokenizer if is_tokenizer_known(context) else None,
+        rollouts=rollouts,
     )

@@ -11,12 +11,12 @@ from easylaunch.build.compiling import Program
 from easylaunch.build.model import build_compiler
 from easylaunch.context import Context
 from easylaunch.data.mixture.settings import Mix
-from easylaunch.data.settings import Examples, Preference
+from easylaunch.data.settings import Examples, Preference, Prompts
 from easylaunch.errors import ConfigError
 from easylaunch.models.language import LanguageModel
 from easylaunch.models.layout import Weights
-from easylaunch.objectives.head import log_probs, takes_segments
-from easylaunch.objectives.settings import DPO, ORPO, NextToken
+from easylaunch.objectives.head import log_probs, takes_segments, token_scores
+from easylaunch.schema.config import OBJECTIVES
 
 _ROUNDING = 1e-5
 _INFLUENCE = 1e-4
@@ -27,7 +27,7 @@ def check_isolation(context: Context, weights: Weights) -> None:
     config = context.config
     layout = context.layout
     row = context.row or {}
-    if "inputs" not in row or not isinstance(config.objective, NextToken | DPO | ORPO):
+    if "inputs" not in row or not isinstance(config.objective, tuple(OBJECTIVES.built_in.values())):
         return
     model = layout.model(cast(Weights, layout.shapes))
     if isinstance(model, LanguageModel) and (parts := getattr(config.model, "parts", None)):
@@ -44,15 +44,18 @@ def check_isolation(context: Context, weights: Weights) -> None:
     sources = config.data.members().values() if isinstance(config.data, Mix) else [config.data]
     if any(isinstance(source, Examples) for source in sources) and _leaks(context, weights, row["inputs"][-1]):
         fault = "The model takes no `segments`, so one example of a row would see another. Take and honour them"
-        has_pairs = any(isinstance(source, Preference) for source in sources)  # A pair always shares a row.
-        raise ConfigError(f"{fault}." if has_pairs else f"{fault}, or set data.packing to false.")
+        must_share = any(isinstance(source, Preference | Prompts) for source in sources)
+        raise ConfigError(f"{fault}." if must_share else f"{fault}, or set data.packing to false.")
 
 
 def _leaks(context: Context, weights: Weights, length: int) -> bool:
     """Whether the log-probabilities of a row's second document change when its first document does."""
 
     def score(batch: dict[str, Any], weights: Weights) -> Any:
-        return log_probs(context.layout.model(weights), batch)
+        model = context.layout.model(weights)
+        if getattr(context.config.objective, "scores_texts", False):
+            return token_scores(model, batch)[..., 0] * batch["mask"]
+        return log_probs(model, batch)
 
     program = Program(build_compiler(context, Clock()), score, out_shardings=context.layout.replicated)
     index = np.arange(length, dtype=np.int32)[None]

@@ -1,5 +1,6 @@
 """The training loop. It feeds batches to the step, and leaves everything else to hooks."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from easylaunch.build.compiling import Program
 from easylaunch.build.state import State
 from easylaunch.data.batches import Loader
 from easylaunch.parallel.feed import Feed
+from easylaunch.training.rollouts import Rollout, Rollouts
 from easylaunch.training.run import RUN_AHEAD, Run
 
 
@@ -20,18 +22,25 @@ class Fetched(NamedTuple):
     on_devices: dict[str, Any]
 
 
-def train_loop(run: Run, loader: Loader, step: Program, optimizer_shapes: Any) -> None:
+def train_loop(
+    run: Run, loader: Loader, rollouts: Rollouts | None, step: Program, constants: Any, optimizer_shapes: Any
+) -> None:
+    """With `rollouts`, the loader gives prompts, which become the step's rows once the weights before it are known."""
     context = run.context
-    edits_batches = any(hasattr(run.hooks[name], "on_step_start") for name in context.config.hooks)
-    feeds = {size: Feed(context.mesh, size) for size in loader.sizes.distinct}
+    # A hook that edits batches sees the global batch on every host, so its result cannot depend on the number of hosts.
+    edits_batches = bool(rollouts) or any(hasattr(run.hooks[name], "on_step_start") for name in context.config.hooks)
+    feed_of = functools.cache(functools.partial(Feed, context.mesh))
 
     def fetch(cursor: int) -> Fetched:
-        feed = feeds[loader.sizes.at(run.step)]
+        feed = feed_of(loader.sizes.at(run.step))
         with run.clock.timing("data"):
-            # A hook that edits batches sees the global batch on every host, so its result cannot depend on the number
-            # of hosts.
             batch, next_cursor = loader.batch(cursor, None if edits_batches else feed.rows, run.step)
             return Fetched(cursor, next_cursor, batch, batch if edits_batches else feed(batch))
+
+    def update(batch: dict[str, Any], state: State, means: dict[str, Any]) -> State:
+        weights, optimizer, buffers, outcome = step(batch, *step_arguments(state, constants, context.seed, run.rate))
+        run.in_flight.append((state.step + 1, outcome._replace(means=outcome.means | means)))
+        return state.replace(weights=weights, frozen=state.frozen | buffers, optimizer=optimizer)
 
     fetched = None
     step_outputs = _leaves(run.state)
@@ -40,21 +49,17 @@ def train_loop(run: Run, loader: Loader, step: Program, optimizer_shapes: Any) -
         while not run.ending:
             if fetched is None or fetched.cursor != run.state.cursor:
                 fetched = fetch(run.state.cursor)
-            run.batch = fetched.on_host
+            rollout = rollouts.for_training(fetched.on_host, run) if rollouts else Rollout(fetched.on_host, {})
+            run.batch = rollout.batch
             run.metrics = {}
             run.rate = context.schedule(run.step)
+            feed = feed_of(len(run.batch["valid"])) if edits_batches else None
             run.emit("on_step_start")
-            batch = feeds[loader.sizes.at(run.step)](run.batch) if edits_batches else fetched.on_devices
+            batch = feed(run.batch) if feed else fetched.on_devices
             state = _donatable_state(run, optimizer_shapes, step_outputs) if context.config.hooks else run.state
-            weights, optimizer, buffers, outcome = step(batch, *step_arguments(state, context.seed, run.rate))
-            run.state = state.replace(
-                weights=weights,
-                frozen=state.frozen | buffers,
-                optimizer=optimizer,
-                step=state.step + 1,
-                cursor=fetched.next_cursor,
-            )
-            run.in_flight.append((run.step, outcome))
+            for _ in range(rollout.updates):
+                state = update(batch, state, rollout.means)
+            run.state = state.replace(step=state.step + 1, cursor=fetched.next_cursor)
             step_outputs = _leaves(run.state) if context.config.hooks else {}
             # The next batch is made and sent while the devices compute this one.
             fetched = None if run.finished else fetch(run.state.cursor)
@@ -65,9 +70,10 @@ def train_loop(run: Run, loader: Loader, step: Program, optimizer_shapes: Any) -
     run.emit("on_end")
 
 
-def step_arguments(state: State, seed: int, lr: float) -> tuple[Any, ...]:
+def step_arguments(state: State, constants: Any, seed: int, lr: float) -> tuple[Any, ...]:
     """The step's arguments after the batch."""
-    return state.weights, state.optimizer, state.frozen, np.uint32(seed), np.uint32(state.step), np.float32(lr)
+    scalars = np.uint32(seed), np.uint32(state.step), np.float32(lr)
+    return state.weights, state.optimizer, state.frozen, constants, *scalars
 
 
 def _leaves(state: State) -> dict[int, Any]:

@@ -12,17 +12,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from easylaunch.build.compiling import Compiler, Program
-from easylaunch.build.step import micro_batch_count, micro_batch_size
+from easylaunch.build.compiling import Compiler
+from easylaunch.build.step import forward_program, micro_batch_size
 from easylaunch.context import Context
 from easylaunch.data.batches import evaluation_batches
 from easylaunch.data.mixture.rows import Mixture
 from easylaunch.data.rows import Batch, Rows
 from easylaunch.distributed.hosts import Hosts
 from easylaunch.errors import RunError
-from easylaunch.models.layout import Layout, Weights, shardings
+from easylaunch.models.layout import Layout, Weights
 from easylaunch.parallel.feed import Feed
-from easylaunch.parallel.microbatches import mapped
 from easylaunch.reporting.log import Log
 from easylaunch.runs.folder import PREPARED, RunFolder
 from easylaunch.training.run import RUN_AHEAD
@@ -61,21 +60,11 @@ class Preparation:
         log: Log,
         hosts: Hosts,
     ) -> None:
-        def prepare(batch: Batch, weights: Weights) -> Batch:
-            return mapped(
-                lambda weights, rows: objective.prepare(layout.model(weights), rows),
-                weights,
-                batch,
-                layout.mesh,
-                micro_batch_count(batch, layout.mesh, micro_batch_size),
-            )
-
         self._feed_of = functools.cache(functools.partial(Feed, layout.mesh))
         self._feed = self._feed_of(batch_size)
         self._batch_size = batch_size
         self._log = log
-        placements = self._feed.sharding, shardings(layout.shapes)
-        self._program = Program(compiler, prepare, in_shardings=placements, out_shardings=layout.replicated)
+        self._program = forward_program(compiler, layout, objective.prepare, micro_batch_size)
         self.prepares_each_batch = getattr(objective, "prepares_each_batch", False)
         self._hosts = hosts
         self.unsaved: dict[str, Batch] = {}

@@ -34,6 +34,9 @@ def summary(context: Context, data: Data, loader: Loader, start: Start, updater:
     for name, value in data.notes.items():
         data_notes.append(f"{value:,} {name}" if isinstance(value, int) else f"{name} {value}")
     batch = f"{config.train.batch_size} rows" + (f" × {row_length} tokens" if row_length else "")
+    if replies := config.replies_per_prompt:
+        batch = f"{config.train.batch_size} prompts × {replies} replies, in rows of {row_length} tokens"
+        row_length = None
     batch += "".join(f", {size} up to step {step:,}" for step, size in sorted(config.train.batch_ramp.items()))
     tokens = f", up to {count(start.tokens_at(context.total_steps, loader, row_length))} tokens" if row_length else ""
     axes = " × ".join(f"{axis} {size}" for axis, size in in_use(mesh.shape).items())

@@ -13,7 +13,7 @@ from easylaunch.build.data import build_data, check_batch_size, check_hosts_agre
 from easylaunch.build.model import build_compiler, build_model
 from easylaunch.build.optimizer import build_schedule, build_updater
 from easylaunch.build.state import State, restore_state, starting_state
-from easylaunch.build.step import build_step
+from easylaunch.build.step import abstract_batch, build_step, constants_of, step_row
 from easylaunch.build.weights import base_only_weights, load_weights
 from easylaunch.checkpoint.index import CheckpointRef, Damaged
 from easylaunch.checkpoint.save import Saver
@@ -48,6 +48,7 @@ from easylaunch.training.hooks.throughput import Throughput
 from easylaunch.training.isolation import check_isolation
 from easylaunch.training.loop import step_arguments, train_loop
 from easylaunch.training.preparation import build_preparation
+from easylaunch.training.rollouts import build_rollouts
 from easylaunch.training.run import Run, check_hook
 from easylaunch.training.seeking import seek, total_steps
 from easylaunch.training.signals import Signals
@@ -108,7 +109,7 @@ class Trainer:
         if config.lora.rank:
             context.record.token_ids = token_ids_for_adapter(context, checkpoint, fork)
         self.compiler = build_compiler(context, clock)
-        tuner = MemoryTuner(context, blank(self.data.train))
+        tuner = MemoryTuner(context, step_row(context, blank(self.data.train)))
         choices = dict[str, Any]()
         while True:
             context.record.choices.update(choices)
@@ -122,8 +123,9 @@ class Trainer:
                 break
         context.record.total_steps, context.record.parameters = context.total_steps, context.layout.size
 
-        # Evaluation, the objective's pass over the data, and the user's hooks.
-        self.evaluator = build_evaluator(context, self.compiler, self.objective, self.data)
+        # Generation, evaluation, the objective's pass over the data, and the user's hooks.
+        self.rollouts = build_rollouts(context, self.compiler, self.objective, tuner.concurrent_replies)
+        self.evaluator = build_evaluator(context, self.compiler, self.objective, self.data, self.rollouts)
         self.preparation = build_preparation(context, self.compiler, self.objective)
         self.user_hooks = {name: hook.create(context) for name, hook in config.hooks.items()}
         for name, hook in self.user_hooks.items():
@@ -168,6 +170,9 @@ class Trainer:
         context, attempt, run = self.context, self.attempt, self.current_run
         if not attempt.steps:
             check_isolation(context, run.state.eval_weights)
+        with self.signals.raising():
+            for model in context.frozen_models.values():
+                model.weights  # noqa: B018  They load now, so that a fault shows before the folder is touched.
         self._prepare_rows()
         self._trace()
         announce_start(attempt, run)
@@ -177,7 +182,7 @@ class Trainer:
         self._stack.push(lambda error, *_: self.sinks.close("failed" if error else "finished"))
         checkpointing = self._add_hooks(history)
         try:
-            train_loop(run, self.loader, self.step, self.updater.shapes)
+            train_loop(run, self.loader, self.rollouts, self.step, constants_of(self.objective), self.updater.shapes)
         except Exception as error:
             if self.job and context.hosts.count > 1:  # A save needs all processes, and the others know of no error.
                 self.job.fail(error)
@@ -206,7 +211,8 @@ class Trainer:
 
     @property
     def _prepares_each_batch(self) -> bool:
-        return self.preparation is not None and (self.preparation.prepares_each_batch or self.loader.is_streamed)
+        has_new_rows = self.loader.is_streamed or self.rollouts is not None
+        return self.preparation is not None and (self.preparation.prepares_each_batch or has_new_rows)
 
     def _prepare_rows(self) -> None:
         """Adds what the objective computes with the starting weights, such as DPO's reference, to the rows."""
@@ -226,10 +232,11 @@ class Trainer:
             return state.frozen | state.weights
 
         with self.signals.raising():
-            if evaluator := self.evaluator:
-                sources = evaluator.sources.items()
-                evaluator.sources = {name: prepare(rows, starting_weights, folder) for name, rows in sources}
-            if self._prepares_each_batch:
+            if self.evaluator:
+                self.evaluator.prepare(prepare, starting_weights, folder)
+            if self.rollouts:
+                self.rollouts.prepare = prepare.for_each_batch(starting_weights())
+            elif self._prepares_each_batch:
                 self.loader.prepare = prepare.for_each_batch(starting_weights())
             else:
                 self.loader.rows = prepare(self.loader.rows, starting_weights, folder)
@@ -240,9 +247,14 @@ class Trainer:
         # A hook with `on_step_start` may add arrays to the batch, so the step's inputs are not known yet.
         edits_batches = any(hasattr(hook, "on_step_start") for hook in self.user_hooks.values())
         if not edits_batches and not self.current_run.finished:
-            feed = Feed(self.context.mesh, loader.sizes.at(state.step))
-            sample = feed(loader.batch(state.cursor, feed.rows, state.step)[0])
-            self.step.trace(sample, *step_arguments(state, 0, 0))
+            size = loader.sizes.at(state.step)
+            if self.rollouts:
+                rows = size * self.context.config.replies_per_prompt
+                sample = abstract_batch(self.objective, self.context.layout, step_row(self.context, {}), rows)
+            else:
+                feed = Feed(self.context.mesh, size)
+                sample = feed(loader.batch(state.cursor, feed.rows, state.step)[0])
+            self.step.trace(sample, *step_arguments(state, constants_of(self.objective), 0, 0))
             if self.updater.schedule.ignored:
                 self.context.log.warning("The optimizer does not use context.schedule, so the scheduler has no effect.")
         if self.evaluator:

@@ -33,6 +33,9 @@ _SHARED = {
 CHAT_COLUMNS = _SHARED | {"completion": ("output", "response", "answer", "completion")}
 PAIR_COLUMNS = _SHARED | {"rejected": ("non_preferred_output", "rejected"), "chosen": ("preferred_output", "chosen")}
 """The column names to look for, for each part of a row."""
+PROMPT_COLUMNS = _SHARED | {"prompt": ("problem", *_SHARED["prompt"])}
+UNPAIRED_COLUMNS = CHAT_COLUMNS | {"label": ("kto_tag", "label")}
+LABELLED_COLUMNS = CHAT_COLUMNS | {"text": ("sentence", "content", "text"), "label": ("labels", "label")}
 _USUAL = {name for names in (CHAT_COLUMNS | PAIR_COLUMNS).values() for name in names}
 _LISTS = ("messages", "tools", "history", "images")
 _TEXT_OR_MESSAGES = ("prompt", "input", "completion", "chosen", "rejected")
@@ -45,7 +48,7 @@ class Conversation(NamedTuple):
     """The indices of the assistant turns to train on."""
     tools: list[Any] | None = None
     form: str = "messages"
-    """How the row gave it: as "messages"; as "strings", a prompt and an answer; or "joined" into one whole text."""
+    """How the row gave it: as "messages"; "strings", a prompt and an answer; "joined" into one text; or a "text"."""
     images: tuple[Any, ...] = ()
     """The images in the row's own image column, outside its messages."""
     template_kwargs: dict[str, Any] | None = None
@@ -142,6 +145,35 @@ def chat(row: Row) -> list[Conversation]:
 def question(row: Row) -> Conversation:
     """Only a row's prompt, for generation."""
     return _checked([_conversation(_prompt(row) or [{"role": "user", "content": ""}], [], row, "messages")], row)[0]
+
+
+def prompt_to_answer(row: Row) -> Conversation:
+    """A row's prompt, for the model to answer in training. An answer that ends its messages is left out."""
+    turns = _prompt(row)
+    while turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    if not turns:
+        raise row.lacks("prompt", "prompt=NAME")
+    return _conversation(turns, [], row, _form(row))
+
+
+def last_answer(row: Row) -> Conversation:
+    """A conversation in which only the answer that the row's label is about counts."""
+    [conversation] = chat(row)
+    return conversation if row["completion"] else conversation._replace(trained=conversation.trained[-1:])
+
+
+def whole_text(row: Row) -> Conversation:
+    """What a row has to classify: a text, or else a conversation, which need not end with an answer."""
+    if row["text"] is not None:
+        conversation = _conversation([{"role": "user", "content": text(row["text"])}], [], row, "text")
+        row.findings.add_unused(row.names("messages"))
+        return _checked([conversation], row)[0]
+    if row["messages"] or row["completion"] is not None:
+        return chat(row)[0]
+    if not (turns := _prompt(row)):
+        raise row.lacks("text", "text=NAME label=NAME")
+    return _conversation(turns, [], row, "text" if _form(row) == "strings" else "messages")
 
 
 def pair(row: Row) -> list[Conversation]:

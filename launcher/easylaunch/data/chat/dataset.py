@@ -1,4 +1,4 @@
-"""Builds the rows of chat and preference data from their settings."""
+"""Builds the rows of chats, pairs, prompts and labelled data from their settings."""
 
 import collections
 import hashlib
@@ -28,14 +28,16 @@ from easylaunch.data.chat.examples import (
     read_examples,
     shared_kwargs,
 )
-from easylaunch.data.chat.lengths import length_for, length_limit, run_length
+from easylaunch.data.chat.labels import LabelledRows, UnpairedRows, class_numbers, imbalance_warning
+from easylaunch.data.chat.lengths import KeptExamples, length_for, length_limit, run_length
 from easylaunch.data.chat.packing import ExampleRows
+from easylaunch.data.chat.prompts import PromptRows
 from easylaunch.data.files import paths
 from easylaunch.data.files.readers import find_column
 from easylaunch.data.files.sources import Source
 from easylaunch.data.images.image_cache import digest_of
 from easylaunch.data.rows import Data, Rows, held_out
-from easylaunch.data.settings import Examples, Preference
+from easylaunch.data.settings import Examples, Labelled, Preference, Prompts, Unpaired
 from easylaunch.data.streaming.buffers import buffer_corpus
 from easylaunch.data.streaming.dataset import RunningCounts, buffered_sources, streamed_data
 from easylaunch.data.streaming.streams import Documents
@@ -89,11 +91,13 @@ def _corpus(settings: Examples, context: Context, encoders: Encoders, sources: l
     inputs = [settings.parts_of_row(), getattr(settings, "train_on", None), tokenizer.chat_template, special]
     if encoders.image_tokens:
         inputs += [vars(encoders.image_tokens.tiling), [source.folder for source in sources]]
+    if encoders.is_scored:
+        inputs += ["scored", encoders.pad_id]
     items = encoded_examples(settings, sources, encoders, audit)
     cache = paths.cache_of(settings)
     rules = [*audit.rules, settings.chat_template_kwargs]
-    images = bool(encoders.image_tokens)
-    return cached_corpus(sources, items, inputs, tokenizer, cache, key, context.log, audit.counts, rules, images)
+    holds = {"images": bool(encoders.image_tokens), "records": isinstance(settings, Unpaired | Labelled | Prompts)}
+    return cached_corpus(sources, items, inputs, tokenizer, cache, key, context.log, audit.counts, rules, **holds)
 
 
 def _reported(
@@ -105,6 +109,8 @@ def _reported(
         context.log.warning(f"{key}: {count:,} of the rows {_WARNINGS[name]}")
     if key == "data.path":
         _record_kwargs(corpus.counts, context)
+        if isinstance(settings, Unpaired) and (warning := imbalance_warning(corpus.records, context.config.objective)):
+            context.log.warning(warning)
     return _checked(corpus, context)
 
 
@@ -181,7 +187,7 @@ def _longest(corpus: Corpus, spans: np.ndarray, encoders: Encoders, settings: Ex
     """The input length of the longest example, after the limits on prompts, completions and the model's context."""
     limit = length_limit(context.config.model)
     kept = encoders.truncate(corpus, spans, settings, limit, context)
-    longest = int(np.diff(spans if kept.dropped else kept.spans).max()) - 1
+    longest = int(np.diff(spans if kept.dropped else kept.spans).max()) - 1 + settings.room_for_reply
     return min(longest, limit)
 
 
@@ -237,6 +243,19 @@ def _length_limits(settings: Examples, seq_len: int, context: Context) -> str:
     return " or ".join(limits)
 
 
+def _rows(
+    corpus: Corpus, kept: KeptExamples, seq_len: int, digest: str | None, settings: Examples, context: Context
+) -> ExampleRows:
+    if isinstance(settings, Prompts):
+        return PromptRows(corpus, kept, seq_len, digest, settings.max_completion_length)
+    if isinstance(settings, Labelled):
+        return LabelledRows(corpus, kept, seq_len, settings.packing, digest, class_numbers(corpus.records, context))
+    if isinstance(settings, Unpaired):
+        verdicts = np.array(list(map(int, corpus.records)), np.int32)
+        return UnpairedRows(corpus, kept, seq_len, settings.packing, digest, verdicts)
+    return ExampleRows(corpus.tokens, kept.spans, kept.heads, seq_len, settings.packing, digest)
+
+
 def _example_split(
     name: str, corpus: Corpus, spans: np.ndarray, encoders: Encoders, settings: Examples, context: Context
 ) -> ExampleSplit:
@@ -260,13 +279,13 @@ def _example_split(
     lengths = np.diff(spans).max((1, 2))
     if kept.truncated:
         fault = f"{kept.truncated:,} of {len(spans):,} {name} rows are truncated to {cut_by}"
-        context.log.warning(f"{fault}. The longest needs {int(lengths.max()) - 1:,} tokens.")
+        context.log.warning(f"{fault}. The longest needs {int(lengths.max()) - 1 + settings.room_for_reply:,} tokens.")
     # A resumed run finds its DPO reference by this digest, so it leaves out rules that did not change the tokens.
     is_as_stored = rules_of(context) < ROW_RULES and not corpus.counts.get(CHANGED)
     content = corpus.folder.name.partition("-")[0] if is_as_stored else corpus.folder.name
     layout = kept.spans.tobytes() + repr((content, seq_len, settings.packing)).encode()
     digest = hashlib.sha256(layout).hexdigest()
-    rows = ExampleRows(corpus.tokens, kept.spans, kept.heads, seq_len, settings.packing, digest)
+    rows = _rows(corpus, kept, seq_len, digest, settings, context)
     return ExampleSplit(rows, lengths, kept.truncated, kept.dropped, corpus, encoders.with_images(rows, corpus))
 
 
@@ -306,7 +325,7 @@ def _streamed(settings: Examples, context: Context) -> Data:
             kept = encoders.truncate(corpus, _spans(corpus, settings), settings, seq_len, context)
             totals.add({"dropped": kept.dropped, "truncated": kept.truncated})
             if len(kept.spans):
-                own = ExampleRows(corpus.tokens, kept.spans, kept.heads, seq_len, settings.packing, None)
+                own = _rows(corpus, kept, seq_len, None, settings, context)
                 rows = encoders.with_images(own, corpus)
         audit_log.add(audit.counts, "data")
         totals.add(_warned_of(audit.counts, settings))

@@ -111,12 +111,16 @@ class ChatEncoder:
 
     def prompt(self, messages: list[Message], where: str, tools: list[Any] | None = None) -> list[int]:
         """The ids up to the start of the assistant's next turn."""
-        messages, tools = self._prepare(messages, tools, where)
-        text = self._renderer.render(messages, tools, where, prompt=True)
-        if tools and text == self._renderer.render(messages, None, where, prompt=True):
-            raise DataError(f"{where}: the chat template leaves out the list of tools. {CHANGE_TEMPLATE}.")
-        [(ids, _)] = self.encode([self._move_quotes(Rendered(text, [], where, set()))])
+        [(ids, _)] = self.encode([self.render_whole(messages, tools, where, prompt=True)])
         return list(ids.tolist())
+
+    def render_whole(self, messages: list[Message], tools: list[Any] | None, where: str, prompt: bool) -> Rendered:
+        """Renders messages with no loss mask. With `prompt`, the header of the assistant's next turn follows."""
+        messages, tools = self._prepare(messages, tools, where)
+        text = self._renderer.render(messages, tools, where, prompt=prompt)
+        if tools and text == self._renderer.render(messages, None, where, prompt=prompt):
+            raise DataError(f"{where}: the chat template leaves out the list of tools. {CHANGE_TEMPLATE}.")
+        return self._move_quotes(Rendered(text, [], where, set()))
 
     def ids_of(self, text: str) -> list[int]:
         """Encodes text in which spelled-out special tokens are real ones."""

@@ -7,8 +7,10 @@ import numpy as np
 
 from easylaunch.data.text.cache import ID, UNTRAINED
 
-_MOST_PAIRS = 16
-"""The most preference pairs in a packed row of a stream."""
+RECORD = "record"
+"""The key of a batch's only array that is not numbers: each prompt's row, as JSON. It never goes to a device."""
+_MOST_SLOTS = 16
+"""The most pairs or labelled examples in a packed row of a stream."""
 
 
 def pack(sizes: np.ndarray, capacity: int) -> np.ndarray:
@@ -34,6 +36,24 @@ def pack(sizes: np.ndarray, capacity: int) -> np.ndarray:
     return rows
 
 
+def packed_batch(texts_by_row: Sequence[Sequence[np.ndarray]], width: int) -> dict[str, np.ndarray]:
+    """Lays texts end to end, each as a segment. A text is token ids with the token cache's flag bits."""
+    inputs, targets, segments, positions = np.zeros((4, len(texts_by_row), width), np.int32)
+    mask = np.zeros(inputs.shape, bool)
+    for row, texts in enumerate(texts_by_row):
+        at = 0
+        for segment, tokens in enumerate(texts, 1):
+            place = row, slice(at, at + len(tokens) - 1)
+            inputs[place] = tokens[:-1] & ID
+            targets[place] = tokens[1:] & ID
+            mask[place] = tokens[1:] < UNTRAINED
+            segments[place] = segment
+            positions[place] = np.arange(len(tokens) - 1)
+            at = place[1].stop
+        segments[row, at:] = len(texts) + 1
+    return {"inputs": inputs, "targets": targets, "mask": mask, "positions": positions, "segments": segments}
+
+
 class ExampleRows:
     """Rows of whole examples. `spans` [examples, 1 or 2, 2] give each text's start and end in `tokens`.
 
@@ -48,22 +68,33 @@ class ExampleRows:
         With no `digest`, the rows are one buffer of a stream, and take fixed shapes that suit every other buffer too.
         """
         self.tokens, self.spans, self.heads, self.digest = tokens, spans, heads, digest
-        self.segmented = packed or spans.shape[1] > 1
+        self.seq_len = seq_len
+        self.segmented = packed or self.has_slots
         # A text's last token is only a target, so it takes no position in the row.
         self.sizes = (np.diff(spans)[..., 0] - 1).sum(1)
+        needs = self._positions_needed()
         capacity = seq_len * spans.shape[1]
-        least = -(-capacity // _MOST_PAIRS) if digest is None and spans.shape[1] > 1 else 0
-        rows = pack(np.maximum(self.sizes, least), capacity) if packed else np.arange(len(spans))
+        least = -(-capacity // _MOST_SLOTS) if digest is None and self.has_slots else 0
+        rows = pack(np.maximum(needs, least), capacity) if packed else np.arange(len(spans))
         self.order = np.argsort(rows, kind="stable")
         counts = np.bincount(rows)
         self.row_starts = np.concatenate([[0], np.cumsum(counts)])
-        self.pairs_per_row = int(counts.max())
-        fullest = int(np.bincount(rows, self.sizes).max())
+        self.slots = int(counts.max())
+        """The most examples in a row."""
+        fullest = int(np.bincount(rows, needs).max())
         unit = 16 if fullest <= 128 else 64
         self.width = min(-(-fullest // unit) * unit, capacity)
         if digest is None:
             self.width = capacity
-            self.pairs_per_row = _MOST_PAIRS if packed and least else 1
+            self.slots = _MOST_SLOTS if packed and least else 1
+
+    @property
+    def has_slots(self) -> bool:
+        """Whether a batch has an array of [rows, slots], with an entry for each example."""
+        return bool(self.spans.shape[1] > 1)
+
+    def _positions_needed(self) -> np.ndarray:
+        return self.sizes
 
     def __len__(self) -> int:
         return len(self.row_starts) - 1
@@ -71,32 +102,25 @@ class ExampleRows:
     def examples(self, row: int) -> np.ndarray:
         return self.order[self.row_starts[row] : self.row_starts[row + 1]]
 
-    def take(self, indices: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
-        inputs, targets, segments, positions = np.zeros((4, len(indices), self.width), np.int32)
-        mask = np.zeros(inputs.shape, bool)
-        pairs = np.zeros((len(indices), self.pairs_per_row), bool)
-        for row, index in enumerate(indices):
+    def texts(self, example: int) -> list[np.ndarray]:
+        texts = [self.tokens[begin:end] for begin, end in self.spans[example].tolist()]
+        if (head := self.heads[example]) < 0:
+            return texts
+        return [np.append(head | UNTRAINED, text[1:]).astype(np.uint32) for text in texts]
+
+    def by_slot(self, values: np.ndarray, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Lays out each example's value as [rows, slots]. An empty slot has zero."""
+        found = np.zeros((len(indices), self.slots), values.dtype)
+        for row, index in zip(found, indices, strict=True):
             examples = self.examples(index)
-            at = 0
-            segment = 1
-            pairs[row, : len(examples)] = True
-            for example in examples:
-                for begin, end in self.spans[example].tolist():
-                    tokens = self.tokens[begin:end]
-                    place = row, slice(at, at + end - begin - 1)
-                    inputs[place] = tokens[:-1] & ID
-                    targets[place] = tokens[1:] & ID
-                    mask[place] = tokens[1:] < UNTRAINED
-                    segments[place] = segment
-                    positions[place] = np.arange(len(tokens) - 1)
-                    if self.heads[example] >= 0:
-                        inputs[row, at] = self.heads[example]
-                    at = place[1].stop
-                    segment += 1
-            segments[row, at:] = segment
-        batch = {"inputs": inputs, "targets": targets, "mask": mask, "positions": positions}
-        if self.segmented:
-            batch["segments"] = segments
+            row[: len(examples)] = values[examples]
+        return found
+
+    def take(self, indices: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
+        texts = [[text for example in self.examples(index) for text in self.texts(example)] for index in indices]
+        batch = packed_batch(texts, self.width)
+        if not self.segmented:
+            del batch["segments"]
         if self.spans.shape[1] > 1:
-            batch["pairs"] = pairs
+            batch["pairs"] = self.by_slot(np.broadcast_to(True, len(self.spans)), indices)
         return batch

@@ -42,7 +42,7 @@ class ImageExampleRows(PictureRows):
     def __init__(self, rows: ExampleRows, corpus: Corpus, tiling: Tiling) -> None:
         super().__init__(tiling.tiles)
         self._rows, self._document_images, self._side = rows, corpus.document_images, tiling.side
-        self._documents = np.searchsorted(corpus.starts, rows.spans[..., 0], "right") - 1
+        self._documents = corpus.documents_at(rows.spans[..., 0])
         if rows.digest is None:
             self.tiles_per_row = tiling.most_tiles(rows.width)
         else:

@@ -191,8 +191,8 @@ def _covering(blanks: Mapping[str, dict[str, np.ndarray]]) -> dict[str, np.ndarr
 
 
 def _fill(batch: dict[str, np.ndarray], chosen: np.ndarray, rows: dict[str, np.ndarray]) -> None:
-    if "segments" in batch:  # The padding that widens a row is a segment of its own.
-        batch["segments"][chosen] = rows["segments"][:, -1:] + 1 if "segments" in rows else 1
+    for key in batch.keys() & {"segments", "kl_segments"}:  # The padding that widens a row is a segment of its own.
+        batch[key][chosen] = rows[key][:, -1:] + 1 if key in rows else 1
     for key, array in rows.items():
         corner: Any = (chosen, *map(slice, array.shape[1:]))
         batch[key][corner] = array

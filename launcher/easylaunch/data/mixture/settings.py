@@ -15,13 +15,16 @@ from easylaunch.data.settings import (
     Examples,
     Files,
     Fraction,
+    Labelled,
     Locations,
     Preference,
+    Prompts,
     SpecialTokens,
     Synthetic,
     Template,
     Text,
     TokenizerName,
+    Unpaired,
 )
 from easylaunch.errors import did_you_mean
 
@@ -60,7 +63,37 @@ class PreferenceSource(_Source, Preference):
     """Preference pairs, in a mix."""
 
 
-SOURCES = Kinds({"text": TextSource, "chat": ChatSource, "preference": PreferenceSource})
+@dataclass(frozen=True, kw_only=True)
+class UnpairedSource(_Source, Unpaired):
+    """Good and bad answers, in a mix."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledSource(_Source, Labelled):
+    """Labelled texts, in a mix."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptsSource(_Source, Prompts):
+    """Prompts, in a mix."""
+
+
+SOURCES = Kinds(
+    {
+        "text": TextSource,
+        "chat": ChatSource,
+        "preference": PreferenceSource,
+        "unpaired": UnpairedSource,
+        "labelled": LabelledSource,
+        "prompts": PromptsSource,
+    }
+)
+_UNMIXABLE = {
+    Preference: "preference pairs",
+    Unpaired: "good and bad answers",
+    Labelled: "labelled texts",
+    Prompts: "prompts",
+}
 
 
 def _stages(written: dict[Any, Any]) -> dict[int, dict[str, float]]:
@@ -160,11 +193,13 @@ class Mix(Settings):
             if not re.fullmatch(r"[\w-]+", name):
                 yield f"sources has the name {name!r}, which goes into metrics. Use letters, digits, - and _."
             if isinstance(source, Files | Mix | Synthetic) and "weight" not in fields_of(type(source)):
-                yield f"sources.{name} is a {type(source).__name__}. Give a TextSource, ChatSource or PreferenceSource."
+                yield f"sources.{name} is a {type(source).__name__}. Give a source, such as a TextSource or ChatSource."
             elif isinstance(source, Files):
                 yield from (f"sources.{name}.{problem}" for problem in Files.stream_problems(source))
-        if len({isinstance(source, Preference) for source in self.sources.values() if isinstance(source, Files)}) > 1:
-            yield "sources mixes preference pairs with other rows, which need another objective. Keep one kind."
+        for kind, rows in _UNMIXABLE.items():
+            if len({isinstance(source, kind) for source in self.sources.values() if isinstance(source, Files)}) > 1:
+                yield f"sources mixes {rows} with other rows, which need another objective. Keep one kind."
+                break
 
     def check(self, training: bool) -> None:
         from easylaunch.data.mixture.dataset import check

@@ -60,10 +60,12 @@ def buffer_corpus(items: Iterable[TextChunk | Ids], tokenizer: Tokenizer) -> Cor
     largest = (-1, "")
     tokenized = False
     document_images: list[tuple[Any, ...]] = []
+    records: list[bytes] = []
     for batch in batches(items):
         encoded = in_memory(batch, tokenizer)
         starts.append(len(tokens) + encoded.starts[:-1])
         tokens.extend(encoded.tokens)
+        records += encoded.records
         document_images += encoded.document_images or [()] * len(batch)
         if encoded.largest_id > largest[0]:
             largest = encoded.largest_id, encoded.largest_at
@@ -78,4 +80,5 @@ def buffer_corpus(items: Iterable[TextChunk | Ids], tokenizer: Tokenizer) -> Cor
         *largest,
         tokenized,
         document_images=document_images if any(document_images) else (),
+        records=records,
     )

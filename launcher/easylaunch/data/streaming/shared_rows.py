@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from easylaunch.data.chat.packing import RECORD
 from easylaunch.data.rows import Batch, BuiltIn, Rows
 from easylaunch.distributed.once import has_peers, once_per_job
 
@@ -36,10 +37,18 @@ def read_once(key: list[Any], read: Callable[[], Rows]) -> Rows:
         own.append(rows := read())
         if len(rows) * sum(array.nbytes for array in rows.take(np.arange(1)).values()) > _MOST_BYTES:
             return None
-        np.savez_compressed(content := io.BytesIO(), allow_pickle=False, **rows.take(np.arange(len(rows))))
+        arrays = rows.take(np.arange(len(rows)))
+        if RECORD in arrays:  # A record is JSON, which has no line end.
+            arrays[RECORD] = np.frombuffer(b"\n".join(arrays[RECORD]), np.uint8)
+        np.savez_compressed(content := io.BytesIO(), allow_pickle=False, **arrays)
         return base64.b64encode(content.getvalue()).decode()
 
     text = once_per_job(key, packed)
     if own:
         return own[0]
-    return ArrayRows(dict(np.load(io.BytesIO(base64.b64decode(text))))) if text else read()
+    if not text:
+        return read()
+    arrays = dict(np.load(io.BytesIO(base64.b64decode(text))))
+    if RECORD in arrays:
+        arrays[RECORD] = np.array(arrays[RECORD].tobytes().split(b"\n"), object)
+    return ArrayRows(arrays)

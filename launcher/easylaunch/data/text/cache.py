@@ -2,8 +2,8 @@
 
 A cache is a folder named after the hash of its inputs, so changed text gets a new cache. `tokens.bin` holds
 little-endian 32-bit integers: a token id, and two flags in the top bits. `starts.bin` holds each document's offset in
-64 bits. The folder is built under another name and renamed, so it is complete or absent. Checksums detect any later
-damage, and the cache is then built again.
+64 bits, and `records.arrow` any record that each has. The folder is built under another name and renamed, so it is
+complete or absent. Checksums detect any later damage, and the cache is then built again.
 """
 
 import hashlib
@@ -32,6 +32,7 @@ ID = np.uint32((1 << 30) - 1)
 
 _VERSION = 1
 _BATCH = 1 << 19
+_RECORDS = "records.arrow"
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,12 @@ class Corpus:
     """The `Audit.counts` from reading the data."""
     document_images: Sequence[tuple[Any, ...]] = ()
     """Each document's images, if the data was read for a model that takes images."""
+    records: Sequence[bytes] = ()
+    """Each document's `Ids.record`, if the data has such."""
+
+    def documents_at(self, offsets: np.ndarray) -> np.ndarray:
+        """The index of the document that holds each of these tokens."""
+        return np.searchsorted(self.starts, offsets, "right") - 1
 
 
 def cached_corpus(
@@ -62,6 +69,7 @@ def cached_corpus(
     counts: Mapping[str, int],
     rules: list[Any],
     images: bool = False,
+    records: bool = False,
 ) -> Corpus:
     """Opens the token cache of these sources, building it from `items` only if it is missing, stale or damaged.
 
@@ -84,6 +92,8 @@ def cached_corpus(
                 partial.mkdir()
                 if images:
                     items = _caching_images(items, partial)
+                if records:
+                    items = _caching_records(items, partial)
                 about = _write(partial, sources, items, tokenizer, key, log)
                 if counts:
                     about["counts"] = counts
@@ -110,6 +120,8 @@ def _open(folder: Path) -> Corpus | None:
             from easylaunch.data.images import image_cache
 
             about["document_images"] = image_cache.read(folder)
+        if (folder / _RECORDS).exists():
+            about["records"] = _MappedRecords(folder / _RECORDS)
     except (OSError, ValueError):
         return None
     return Corpus(folder, np.asarray(tokens), np.asarray(starts), **about)
@@ -121,6 +133,33 @@ def _caching_images(items: Iterable[Any], folder: Path) -> Iterator[TextChunk | 
     for batch in batches(items):
         image_cache.append(folder, [_pictures(item) for item in batch])
         yield from batch
+
+
+def _caching_records(items: Iterable[Any], folder: Path) -> Iterator[TextChunk | Ids]:
+    import pyarrow
+
+    schema = pyarrow.schema({"record": pyarrow.large_binary()})
+    with pyarrow.ipc.new_file(str(folder / _RECORDS), schema) as file:
+        for batch in batches(items):
+            file.write(pyarrow.record_batch([_records(batch)], schema))
+            yield from batch
+
+
+class _MappedRecords(Sequence[bytes]):
+    def __init__(self, path: Path) -> None:
+        import pyarrow
+
+        self._column = pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all()[0]
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._column[int(index)].as_py()
+
+
+def _records(items: Sequence[TextChunk | Ids]) -> list[bytes]:
+    return [item.record for item in items if isinstance(item, Ids) and item.record is not None]
 
 
 def _write(
@@ -176,6 +215,7 @@ def in_memory(items: Sequence[TextChunk | Ids], tokenizer: Tokenizer) -> Corpus:
         largest[1],
         tokenized,
         document_images=document_images if any(document_images) else (),
+        records=_records(items),
     )
 
 
@@ -186,7 +226,7 @@ def _pictures(item: TextChunk | Ids) -> tuple[Any, ...]:
 def _size(item: TextChunk | Ids) -> int:
     if isinstance(item, TextChunk):
         return len(item.text)
-    return 4 * len(item.ids) + sum(len(picture.content or ()) for picture in item.pictures)
+    return 4 * len(item.ids) + len(item.record or b"") + sum(len(picture.content or ()) for picture in item.pictures)
 
 
 def batches(items: Iterable[TextChunk | Ids]) -> Iterator[list[TextChunk | Ids]]:

@@ -9,7 +9,7 @@ import numpy as np
 from easylaunch.io.caches import file_digest
 
 _CHECKSUMS = "checksums.json"
-_FILES = ("about.json", "tokens.bin", "starts.bin", "images.jsonl", "images.bin")
+_FILES = ("about.json", "tokens.bin", "starts.bin", "images.jsonl", "images.bin", "records.arrow")
 _ALWAYS_READ = 1 << 26
 _BLOCK_TOKENS = 1024
 """A file system's smallest block, in tokens."""

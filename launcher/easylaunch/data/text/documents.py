@@ -39,6 +39,8 @@ class Ids(NamedTuple):
     ids: np.ndarray
     trained: np.ndarray
     pictures: tuple[Any, ...] = ()
+    record: bytes | None = None
+    """What is kept beside the tokens: a label, or the row that a prompt is from."""
 
 
 def documents(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
-from easylaunch.config.fields import Convert, Execution, Role, Settings
+from easylaunch.config.fields import Convert, Execution, Role, Settings, Verbatim
 from easylaunch.config.tree import derive
 from easylaunch.config.units import Count, Natural, Positive, ShareBelowOne, absolute, could_be_hub_id
 
@@ -21,6 +21,7 @@ def model_name(text: str) -> str:
 
 
 ModelName = Annotated[str, Convert("hub id, folder or run", model_name)]
+Quantization = Literal["int8", "int8_block", "int4", "nf4"] | None
 
 
 def attention_problems(name: str) -> Iterator[str]:
@@ -124,9 +125,29 @@ class Network(Settings):
 class LanguageNetwork(Network):
     """The settings that all built-in language models share."""
 
+    inherited_keys: ClassVar[tuple[str, ...]] = ("labels", "pad_token_id")
+
     new_tokens: Natural = 0
     """Rows to add to the pretrained vocabulary, for a larger data.tokenizer. Each starts as the mean row."""
     tie_word_embeddings: bool = False
     """Use the embedding as the output matrix too."""
-    quantization: Literal["int8", "int8_block", "int4", "nf4"] | None = None
+    quantization: Quantization = None
     """Quantize the layers' matrices as they load, for evaluation and for LoRA."""
+    labels: tuple[Verbatim, ...] | None = None
+    """The outputs of a score head, which replaces the LM head. By default a classifier's are those of its data."""
+    pad_token_id: Natural | None = None
+    """A score head reads a text at its last token other than this. By default the tokenizer's pad token, or EOS."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.labels and len(set(self.labels)) < len(self.labels):
+            yield "labels has a name twice. Give each class its own."
+
+    def model_config(self, context: "Context") -> Self:
+        from easylaunch.models.settings.score_head import known_labels, pad_id
+
+        resolved = super().model_config(context)
+        if not (labels := known_labels(context)):
+            return resolved
+        context.record.shape |= {"labels": labels, "pad_token_id": pad_id(context)}
+        return replace(resolved, labels=tuple(labels), pad_token_id=pad_id(context))

@@ -41,7 +41,7 @@ class Transformer(LanguageNetwork):
 
     kind: ClassVar[str] = "transformer"
     architecture_keys: ClassVar[tuple[str, ...]] = DECODER_KEYS
-    inherited_keys: ClassVar[tuple[str, ...]] = ("family",)
+    inherited_keys: ClassVar[tuple[str, ...]] = ("family", *LanguageNetwork.inherited_keys)
 
     family: str | None = None
     """The model_type that export writes. By default the pretrained one, or the first that fits the architecture."""

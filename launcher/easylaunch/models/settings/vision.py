@@ -23,7 +23,7 @@ class VisionLanguage(Transformer):
 
     kind: ClassVar = "vision_language"
     architecture_keys: ClassVar = (*DECODER_KEYS, *VISION, "scale_factor", "image_token_id", "image_mean", "image_std")
-    inherited_keys: ClassVar = ("family", "longest_edge", "image_splitting", "resample")
+    inherited_keys: ClassVar = (*Transformer.inherited_keys, "longest_edge", "image_splitting", "resample")
     special_tokens: ClassVar = (IMAGE, AROUND, WHOLE, "<end_of_utterance>")
 
     vision_hidden_size: Count = 256
@@ -96,7 +96,7 @@ class VisionLanguage(Transformer):
 
     def model_config(self, context: "Context") -> Self:
         token = self.image_token(context) if self.image_token_id is None else self.image_token_id
-        context.record.shape = {"image_token_id": token}
+        context.record.shape |= {"image_token_id": token}
         return replace(super().model_config(context), image_token_id=token)
 
     def module(self, rngs: Any, context: "Context | None" = None) -> Any:

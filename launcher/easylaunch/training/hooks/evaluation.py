@@ -28,7 +28,7 @@ class PeriodicEvaluation:
         run.hook_state["owed"] = True  # Stays set if the evaluation is interrupted, so that a resume redoes it.
         run.at_rest = True
         with run.clock.timing("eval"):
-            metrics = self.evaluator(run.state.eval_weights, run.context.log, stop_reason)
+            metrics = self.evaluator(run.state.eval_weights, run.context.log, run.step, stop_reason)
         if metrics is None:
             run.interrupted = stop_reason()
         else:

@@ -8,6 +8,7 @@ from easylaunch.training.run import Run
 
 _TRAINING = ("step", "data", "hooks")
 _ACTIVITIES = ("start", "compile", *_TRAINING, "eval", "save")
+_ROLLOUTS = ("generate", "reward")
 
 
 class Throughput:
@@ -31,7 +32,7 @@ class Throughput:
 
     def _counters(self, run: Run) -> tuple[float, int, float]:
         """The seconds, steps and tokens of training so far."""
-        return run.clock.read(*_TRAINING), run.step, run.state.tally.totals.get("tokens", 0)
+        return run.clock.read(*_TRAINING, *_ROLLOUTS), run.step, run.state.tally.totals.get("tokens", 0)
 
     def _measure(self, run: Run) -> None:
         run.wait()
@@ -47,7 +48,8 @@ class Throughput:
         run.metrics.update(self._speed(run))
         run.metrics["memory/device_gib"] = (usage.peak_device_bytes() or self.program.planned_bytes()) / 2**30
         run.metrics["memory/host_gib"] = usage.peak_host_bytes() / 2**30
-        run.metrics.update({f"time/{activity}_s": run.clock.read(activity) for activity in _ACTIVITIES})
+        activities = (*_ACTIVITIES, *_ROLLOUTS) if run.context.config.replies_per_prompt else _ACTIVITIES
+        run.metrics.update({f"time/{activity}_s": run.clock.read(activity) for activity in activities})
 
     def _speed(self, run: Run) -> dict[str, float]:
         """Step time, tokens per second and MFU since the last line, excluding compiling, evaluating and saving."""
