@@ -8,6 +8,7 @@ from collections.abc import Callable
 from benchmarks import (
     data,
     decoding,
+    grpo,
     ids,
     importing,
     kernels,
@@ -38,6 +39,7 @@ others: dict[str, Callable[[], None]] = {
     "startup": startup.measure,
     "lora": lambda: lora.compare(arguments.rounds, flags, all_peers=False),
     "lora-peers": lambda: lora.compare(arguments.rounds, flags, all_peers=True),
+    "grpo": lambda: grpo.compare(arguments.rounds, flags),
     "import": importing.measure,
     "plan": lambda: planning.measure(tpus=False),
     "plan-tpu": lambda: planning.measure(tpus=True),

@@ -47,7 +47,7 @@ def test_the_schema_takes_good_files_and_refuses_bad_ones(cli):
         assert not validator.is_valid(bad)
 
 
-TUNING = ["sft", "lora", "dpo", "orpo"]
+TUNING = ["sft", "lora", "dpo", "orpo", "kto", "reward", "classify", "distill", "grpo"]
 """These fetch their model's config."""
 
 
@@ -63,13 +63,25 @@ def test_every_packaged_file_loads_and_can_be_copied(name, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TUNING)
+@pytest.mark.parametrize("name", TUNING[:-1])
 def test_every_fine_tuning_recipe_learns_its_examples(name, cli):
     """From a tiny model, since the recipe's own takes minutes."""
     easylaunch.export(tiny.train("first").run_dir, "base")
     flags = "--model.pretrained base --optimizer.lr 1e-2 --train.steps 24 --model.attention vanilla --run-dir run"
+    if name == "distill":
+        flags += f" --objective.teacher {tiny.train('teacher', train={'steps': 30}).run_dir}"
     assert cli("train", "--config", name, *flags.split())[0] == 0
     assert tiny.curve()[24] < tiny.curve()[1] - 0.05
+
+
+@pytest.mark.slow
+def test_the_grpo_recipe_teaches_smollm2_a_format(cli, optimized):
+    assert (
+        cli("train", "--config", "grpo", "--run-dir", "run", "--train.steps", 8, "--data.eval_fraction", "none")[0] == 0
+    )
+    shares = list(tiny.curve(key="train/reward/pattern").values())
+    print(shares)
+    assert sum(shares[-2:]) / 2 > sum(shares[:2]) / 2 + 0.4 and max(tiny.curve(key="train/logprob_gap").values()) < 1e-4
 
 
 @pytest.mark.slow

@@ -186,3 +186,37 @@ def test_a_ramp_and_stages_give_the_same_batches_on_one_process_and_on_two_acros
     for step, batch in enumerate(whole, 1):
         np.testing.assert_array_equal(np.concatenate([np.load(f"broken-{step}-{n}-of-2.npy") for n in (0, 1)]), batch)
     assert tiny.curve("broken") == pytest.approx(tiny.curve("whole"), abs=1e-4)
+
+
+REWARD = """
+import json, os, signal, sys
+
+def seen(completion_ids, number, trainer_state):
+    with open(os.environ["SEEN"], "a") as file:
+        file.writelines(json.dumps([trainer_state.global_step, *one]) + "\\n" for one in zip(number, completion_ids))
+    if trainer_state.global_step == 2 and os.path.exists("kill"):
+        os.remove("kill")
+        os.kill(os.getpid(), signal.SIGKILL)
+    return [sum(ids) % 7 for ids in completion_ids]
+"""
+
+
+def test_one_process_and_two_draw_the_same_replies_and_a_kill_changes_no_bit(job):
+    Path("reward.py").write_text(REWARD)
+    tiny.jsonl("prompts.jsonl", [{"prompt": "a" * (1 + n % 4), "number": n} for n in range(20)])
+    flags = (
+        "--data.path prompts.jsonl --data.max_completion_length 4 --objective.rewards reward.py:seen --train.steps 4"
+    )
+    flags += " --objective.num_generations 2 --model.attention vanilla --model.num_hidden_layers 1"
+    flags += " --checkpoint.every 1 --checkpoint.no-asynchronous --data.eval_fraction 0.1"
+
+    def train(name, processes):
+        words = ["-m", "easylaunch", "train", "--config", tiny.TINY, "--run-dir", name, *flags.split()]
+        started = job(*[words] * processes, devices=2 // processes, SEEN=f"{name}.seen").start()
+        return started.wait(), sorted(set(Path(f"{name}.seen").read_text().splitlines()))
+
+    (_, alone), (statuses, together) = train("one", 1), train("two", 2)
+    assert statuses == [0, 0] and alone == together and len(alone) == (4 * 4 + 2) * 2
+    Path("kill").touch()
+    assert train("killed", 1)[0] == [-9] and train("killed", 1) == ([0], alone)
+    tiny.assert_same_bits(tiny.stored("killed", 4), tiny.stored("one", 4))

@@ -121,15 +121,16 @@ def test_each_prompt_is_read_once_for_its_group(monkeypatch):
 
 
 def warm_start(seed):
-    """A model that answers four digits with some digit. The task is to answer with the first."""
+    """A model that answers six digits with any one of them. The task is to answer with the last."""
     draw = random.Random(seed)
-    numbers = [f"{number:04}" for number in draw.sample(range(10_000), 3200)]
-    guesses = [{"prompt": f"{one}=", "completion": str(draw.randrange(10))} for one in numbers[:1000]]
+    numbers = [f"{number:06}" for number in draw.sample(range(10**6), 6000)]
+    guesses = [{"prompt": f"{one}=", "completion": draw.choice(one)} for one in numbers[:5000]]
     model = {"attention": "vanilla", "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
-    train = {"steps": 30, "batch_size": 16}
-    tiny.train("start", seed=seed, model=model, data={"path": tiny.jsonl("guesses.jsonl", guesses)}, train=train)
-    rows = [{"prompt": f"{one}=", "answer": one[0]} for one in numbers]
-    return {"path": tiny.jsonl("train.jsonl", rows[:3000]), "eval_path": tiny.jsonl("held.jsonl", rows[3000:])}
+    data = {"path": tiny.jsonl("guesses.jsonl", guesses), "seq_len": 9}
+    train = {"steps": 200, "batch_size": 32}
+    tiny.train("start", seed=seed, model=model, data=data, train=train, optimizer={"lr": 5e-3})
+    rows = [{"prompt": f"{one}=", "answer": one[-1]} for one in numbers]
+    return {"path": tiny.jsonl("train.jsonl", rows[:5600]), "eval_path": tiny.jsonl("held.jsonl", rows[5600:])}
 
 
 @pytest.mark.slow
@@ -141,7 +142,8 @@ def test_a_small_model_learns_a_checkable_task(seed):
         "data": warm_start(seed) | {"max_completion_length": 3, "seq_len": 64},
         "objective": {"rewards": ["exact_match"], "num_generations_eval": 1},
         "optimizer": {"lr": 3e-3},
-        "train": {"steps": 300, "batch_size": 16},
+        "scheduler": {"type": "wsd"},
+        "train": {"steps": 160, "batch_size": 16},
         "log": {"tensorboard": False},
     }
     before = easylaunch.evaluate(config)["reward"]
@@ -181,6 +183,7 @@ def test_the_loss_and_its_gradients_match_trl(settings):
         "trl", num_generations=3, per_device_train_batch_size=9, max_completion_length=6, use_cpu=True, bf16=False,
         gradient_checkpointing=False, report_to=[], **settings,
     )  # fmt: skip
+    theirs.config._name_or_path = "base"  # TRL loads its reference from there.
     rows = datasets.Dataset.from_list([{"prompt": "x"}] * 3)
     trainer = trl.GRPOTrainer(theirs, reward, arguments, rows, processing_class=Bytes().for_transformers)
     trainer.current_gradient_accumulation_steps = 1

@@ -156,7 +156,7 @@ def largest_micro_batch(context: Context, platform: str) -> int:
     """The limit for auto. A batch of replies ends in padding, which is skipped only by whole micro-batches."""
     if not context.config.replies_per_prompt:
         return context.config.train.batch_size
-    return max((1024 if platform == "cpu" else 16384) // (context.row_length or 1), 1)
+    return max((512 if platform == "cpu" else 16384) // (context.row_length or 1), 1)
 
 
 def micro_batch_count(batch: Batch, mesh: Mesh, most_rows: int) -> int:

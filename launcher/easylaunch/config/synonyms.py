@@ -142,17 +142,28 @@ _OPTIMIZATION = {
     **_ours("train.freeze", "unfrozen_parameters", "It lists the opposite: the weights that do not train."),
     **_ours("train.deterministic", "full_determinism"),
     **_ours("seed", "data_seed", "One seed serves the weights and the data."),
-    **_ours("objective.type", "rl stage pref_loss", "SFT and pre-training are lm; there are also dpo and orpo."),
-    **_ours("objective.beta", "rl_beta dpo_beta pref_beta orpo_alpha"),
+    **_ours("objective.type", "rl stage pref_loss", "SFT and pre-training are lm, and rm is reward."),
+    **_ours("objective.beta", "rl_beta dpo_beta pref_beta orpo_alpha kto_beta"),
     **_ours("objective.label_smoothing", "dpo_label_smoothing"),
     **_ours("objective.reference", "precompute_ref_log_probs", "True is cached, the default; false is live."),
+    **_ours("objective.rewards", "reward_funcs reward_model reward_model_name_or_path", "Write file.py:function."),
+    **_ours("objective.teacher", "teacher_model teacher_model_name_or_path"),
+    **_ours("objective.teacher_revision", "teacher_model_revision"),
+    **_ours("objective.desirable_weight", "kto_desirable_weight kto_chosen_weight"),
+    **_ours("objective.undesirable_weight", "kto_undesirable_weight kto_rejected_weight"),
+    **_ours("objective.log_replies_every", "log_completions num_completions_to_print", "It counts steps."),
+    **_ours("train.batch_size", "generation_batch_size steps_per_generation", "It counts a step's prompts."),
+    **_ours("model.labels", "num_labels id2label", "It lists their names. By default the data gives them."),
+    **_none(
+        "use_vllm vllm vllm_* use_transformers_*", "Replies come from the run's own weights, with no other engine."
+    ),
     **_none("optim_args lr_scheduler_kwargs", "Each option is a key of the optimizer or scheduler section."),
     **_none("average_tokens_across_devices", "The loss is always the mean over the whole batch."),
     **_none("disable_dropout", "There is no dropout unless you set it."),
     **_none(
         "neftune_noise_alpha label_smoothing_factor loss_weights ld_alpha rpo_alpha f_divergence_type "
         "f_alpha_divergence_coef use_weighting dpo_use_weighting discopop_tau sync_ref_model ref_model_* "
-        "optim_target_modules router_aux_loss_coef",
+        "optim_target_modules router_aux_loss_coef top_entropy_quantile entropy_coef off_policy_mask_threshold",
         "The method is not built in.",
     ),
 }

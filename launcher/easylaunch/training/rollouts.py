@@ -25,6 +25,7 @@ from easylaunch.training.run import Run
 
 _TRAINING, _EVALUATION = 0, 1
 _SHOWN_CHARACTERS = 600
+_PATIENCE = 5
 
 
 class Rollout(NamedTuple):
@@ -45,6 +46,7 @@ class Rollouts:
         self._context, self._objective, self._clock = context, objective, compiler.clock
         self._settings: OnPolicy = context.config.objective
         self._width = context.row_length or 0
+        self._steps_without_signal = 0
         self.has_rewards = hasattr(objective, "assess")
         self.prepare: Callable[[Batch, int], Batch] | None = None
         """Computes extra arrays to add to each batch, given its size."""
@@ -72,6 +74,10 @@ class Rollouts:
             assessment = self._assess(groups, run.step)
         if settings.log_replies_every and (run.step == 0 or (run.step + 1) % settings.log_replies_every == 0):
             self._context.log.info(_sample_text(run.step + 1, groups, assessment.rewards))
+        self._steps_without_signal = 0 if assessment.advantages.any() else self._steps_without_signal + 1
+        if self.has_rewards and self._steps_without_signal == _PATIENCE:
+            fault = f"For {_PATIENCE} steps, no reply has been rewarded above another to the same prompt"
+            self._context.log.warning(f"{fault}, so there is nothing to learn. Look at the replies and the rewards.")
         batch = self._rows(groups, assessment, len(prompts["valid"]))
         if settings.num_iterations > 1:
             rows = Feed(self._context.mesh, len(batch["valid"]))(batch)
