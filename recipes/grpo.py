@@ -1,6 +1,6 @@
 """Reward SmolLM2-135M-Instruct for right sums in a set form, with GRPO and LoRA. Give your own with --data.path."""
 
-from easylaunch import AdamW, Config, GRPO, Linear, Logging, Lora, Prompts, Train, Transformer
+from easylaunch import GRPO, AdamW, Config, Linear, Logging, Lora, Prompts, Train, Transformer
 
 config = Config(
     model=Transformer(pretrained="HuggingFaceTB/SmolLM2-135M-Instruct"),

@@ -1,6 +1,6 @@
 """Teach SmolLM2-135M-Instruct from good and bad answers, with KTO and LoRA. Give your own with --data.path."""
 
-from easylaunch import AdamW, Config, KTO, Linear, Logging, Lora, Train, Transformer, Unpaired
+from easylaunch import KTO, AdamW, Config, Linear, Logging, Lora, Train, Transformer, Unpaired
 
 config = Config(
     model=Transformer(pretrained="HuggingFaceTB/SmolLM2-135M-Instruct"),

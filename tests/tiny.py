@@ -1,7 +1,9 @@
 """A tiny run, and ways to look at it."""
 
+import contextlib
 import gc
 import json
+import os
 import re
 import subprocess
 import sys
@@ -32,6 +34,20 @@ def train(run_dir="run", **sections):
 
 def process(*words, **options):
     return subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
+
+
+@contextlib.contextmanager
+def serving(*words, key):
+    """Yields a server's process, once it listens. Its `url` is the API's."""
+    command, environment = [*COMMAND, "serve", *map(str, words), "--port", "0"], {"EASYLAUNCH_API_KEY": key}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | environment, **pipes) as started:
+        try:
+            started.url = started.stdout.readline().strip()
+            assert started.url, started.stderr.read()
+            yield started
+        finally:
+            started.kill()
 
 
 def unboxed(help_text):

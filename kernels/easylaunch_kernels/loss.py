@@ -86,6 +86,30 @@ def token_log_probs(
     return (found if order is None else _permuted(found, jnp.argsort(order))).reshape(targets.shape)
 
 
+def log_probs_of_choices(
+    hidden: Array, head: Array, choices: Array, mask: Array, *, soft_cap: float | None = None, sparse: bool = False
+) -> tuple[Array, Array]:
+    """The log-probabilities of several ids at each position, shaped like `choices`, and the likeliest id there.
+
+    With `sparse`, positions outside `mask` cost next to nothing, and their results mean nothing.
+    """
+
+    def chunk(hidden: Array, mask: Array, choices: Array) -> tuple[Array, Array]:
+        def computed() -> tuple[Array, Array]:
+            logits = logits_of(hidden, head.astype(hidden.dtype), soft_cap)
+            picked = jnp.take_along_axis(logits, choices, -1)
+            return picked - jax.nn.logsumexp(logits, -1, keepdims=True), logits.argmax(-1)
+
+        if not sparse:
+            return computed()
+        return lax.cond(mask.any(), computed, lambda: (jnp.zeros(choices.shape), jnp.zeros(mask.shape, int)))
+
+    order = _wanted_first(mask)
+    found = lax.map(lambda xs: chunk(*xs), _chunks(None, order, hidden, mask, choices))
+    log_probs, likeliest = (_permuted(x.reshape(-1, *x.shape[2:]), jnp.argsort(order)) for x in found)
+    return log_probs.reshape(choices.shape), likeliest.reshape(mask.shape)
+
+
 def cross_entropy(
     hidden: Array,
     head: Array,

@@ -49,9 +49,10 @@ if TYPE_CHECKING:
     from easylaunch.parallel.settings import Mesh
     from easylaunch.reporting.settings import Logging, Wandb
     from easylaunch.schema.config import Config
+    from easylaunch.schema.evaluation import Eval
     from easylaunch.schema.loading import load_config
     from easylaunch.schema.submit import SSH, Kubernetes, Local, Slurm, TpuVm
-    from easylaunch.schema.training import EMA, EarlyStopping, Eval, Samples, Train
+    from easylaunch.schema.training import EMA, EarlyStopping, Samples, Train
     from easylaunch.training.run import Run
 
 # A name's module is imported on first use, so that the command and a job's watcher start quickly.
@@ -84,7 +85,8 @@ _NAMES = {
     "schema.config": "Config",
     "schema.loading": "load_config",
     "schema.submit": "SSH Kubernetes Local Slurm TpuVm",
-    "schema.training": "EMA EarlyStopping Eval Samples Train",
+    "schema.evaluation": "Eval",
+    "schema.training": "EMA EarlyStopping Samples Train",
     "training.run": "Run",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}

@@ -20,6 +20,7 @@ from benchmarks import (
     serving,
     startup,
     streams,
+    tasks,
     training,
 )
 from benchmarks.cases import CASES
@@ -40,6 +41,7 @@ others: dict[str, Callable[[], None]] = {
     "lora": lambda: lora.compare(arguments.rounds, flags, all_peers=False),
     "lora-peers": lambda: lora.compare(arguments.rounds, flags, all_peers=True),
     "grpo": lambda: grpo.compare(arguments.rounds, flags),
+    "tasks": lambda: tasks.compare(arguments.rounds),
     "import": importing.measure,
     "plan": lambda: planning.measure(tpus=False),
     "plan-tpu": lambda: planning.measure(tpus=True),

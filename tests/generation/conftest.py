@@ -32,6 +32,24 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def llama(models):
+    """A folder that transformers made, with large random weights. Its greedy replies are printable."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    shape |= {"vocab_size": 264, "max_position_embeddings": 400, "bos_token_id": 257, "eos_token_id": 258}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape, initializer_range=0.3))
+    with torch.no_grad():
+        model.lm_head.weight[127:] *= 0.05
+        model.lm_head.weight[:33] *= 0.05
+    model.save_pretrained(models / "llama")
+    transformers.AutoTokenizer.from_pretrained(models / "wild").save_pretrained(models / "llama")
+    return models / "llama"
+
+
+@pytest.fixture(scope="session")
 def answers():
     return ANSWERS
 

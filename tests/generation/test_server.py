@@ -2,8 +2,8 @@
 
 import contextlib
 import http.client
+import io
 import json
-import os
 import random
 import signal
 import socket
@@ -11,6 +11,7 @@ import subprocess
 import time
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -30,8 +31,7 @@ ENDLESS = {"model": "wild", "prompt": "a", "presence_penalty": -2, "frequency_pe
 
 class Server:
     def __init__(self, process):
-        self.process, self.url = process, process.stdout.readline().strip()
-        assert self.url, process.stderr.read()
+        self.process, self.url = process, process.url
         self.port = urllib.parse.urlsplit(self.url).port
         self.client = openai.OpenAI(base_url=self.url, api_key=KEY, max_retries=0)
         self.chat, self.complete = self.client.chat.completions.create, self.client.completions.create
@@ -59,26 +59,25 @@ class Server:
 
 @contextlib.contextmanager
 def serving(*words):
-    command, environment = [*tiny.COMMAND, "serve", *map(str, words), "--port", "0"], {"EASYLAUNCH_API_KEY": KEY}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | environment, **pipes) as process:
-        try:
-            yield Server(process)
-        finally:
-            process.kill()
+    with tiny.serving(*words, key=KEY) as process:
+        yield Server(process)
 
 
 @pytest.fixture(scope="module")
-def server(models):
+def server(models, llama):
     limits = ["--batch-size", 4, "--max-queue", 28, "--max-body", "50kB"]
-    with serving(models / "chat", models / "wild", "--name", "my/chat", "--name", "wild", *limits) as started:
+    names = ["--name", "my/chat", "--name", "wild", "--name", "llama"]
+    with serving(models / "chat", models / "wild", llama, *names, *limits) as started:
         yield started
 
 
 def test_models_and_health(server):
-    assert [model.id for model in server.client.models.list()] == ["my/chat", "wild"]
+    assert [model.id for model in server.client.models.list()] == ["my/chat", "wild", "llama"]
     assert server.client.models.retrieve("my/chat").max_model_len == 64
     assert server.raw("/health", key="")[0] == 200
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+        connection.request("HEAD", "/health")
+        assert connection.getresponse().status == 200
 
 
 @pytest.mark.parametrize(
@@ -88,6 +87,7 @@ def test_models_and_health(server):
         ({"stop": ["ENX", "END"]}, "Hello 🎉 there, ", "stop", 21),
         ({"stop": "🎉", "n": 2}, "Hello ", "stop", 10),
         ({"max_completion_tokens": 8, "tools": [], "logit_bias": None}, "Hello \ufffd", "length", 8),
+        ({"max_tokens": 5.0, "stop": "", "extra_body": {"top_k": -1}}, "Hello", "length", 5),
         ({"max_tokens": 20, "stop": "END"}, "Hello 🎉 there, EN", "length", 20),
     ],
 )
@@ -123,6 +123,62 @@ def test_sampling_options_reach_the_model(server, wild):
     assert server.complete(model="wild", prompt=[9, 8]).choices[0].text == wild.generate([9, 8], max_tokens=16).text
 
 
+def test_echo_gives_the_prompts_logprobs(server, llama):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    prompt = "🎉 " + "".join(random.Random(0).choices("abc ", k=200))
+    ids = torch.tensor([257, *prompt.encode()])
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(llama)
+        expected = model(ids[None]).logits[0, :-1].log_softmax(-1)
+    asked = {"model": "llama", "prompt": prompt, "echo": True, "logprobs": 1}
+    alone, longer = (server.complete(**asked, max_tokens=count).choices[0] for count in (0, 3))
+    assert alone.text == prompt and alone.logprobs.token_logprobs[0] is alone.logprobs.top_logprobs[0] is None
+    assert alone.logprobs.token_logprobs[1:] == pytest.approx(expected[range(len(ids) - 1), ids[1:]].tolist(), abs=1e-4)
+    likeliest = [max(one.values()) for one in alone.logprobs.top_logprobs[1:]]
+    assert likeliest == pytest.approx(expected.max(-1).values.tolist(), abs=1e-4)
+    assert alone.logprobs.text_offset[5:] == list(range(1, len(prompt)))
+    assert longer.text == prompt + server.complete(model="llama", prompt=prompt, max_tokens=3).choices[0].text
+    chunks = [chunk.choices[0] for chunk in server.complete(**asked, max_tokens=3, stream=True)]
+    assert "".join(one.text for one in chunks) == longer.text
+    assert [token for one in chunks for token in one.logprobs.tokens] == longer.logprobs.tokens
+    assert len(longer.logprobs.tokens) == len(ids) + 3 and server.metric("compiles_total") == 0
+
+
+def test_a_tool_round_trip(cli, monkeypatch):
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    question, call = [{"role": "user", "content": "2+3"}], {"name": "add", "arguments": {"x": [2, 3]}}
+    calling = {"role": "assistant", "content": "<think>Hm</think>", "tool_calls": [call]}
+    answering = [{"role": "tool", "content": "5"}, {"role": "assistant", "content": "Five."}]
+    rows = [{"messages": [*question, calling | {"weight": 1}], "tools": tools}]
+    rows += [{"messages": [*question, calling | {"content": "", "weight": 0}, *answering], "tools": tools}]
+    data = {"path": tiny.jsonl("calls.jsonl", rows), "seq_len": 256, "packing": False, "chat_template": "plain"}
+    model = {"hidden_size": 48, "attention": "vanilla"}
+    tiny.train(data=data, model=model, train={"steps": 250, "batch_size": 2}, log={"every": 250})
+    with serving("run", "--batch-size", 1) as started:
+        asked = {"model": "run", "tools": tools}
+
+        def streamed(**options):
+            with started.client.chat.completions.stream(**options) as stream:
+                return stream.get_final_completion()
+
+        for send in (started.chat, streamed):
+            [choice] = send(**asked, messages=question).choices
+            [made] = choice.message.tool_calls
+            assert (choice.finish_reason, choice.message.reasoning_content) == ("tool_calls", "Hm")
+            assert made.function.name == "add" and not choice.message.content
+            total = sum(json.loads(made.function.arguments)["x"])
+            result = {"role": "tool", "tool_call_id": made.id, "content": str(total)}
+            [choice] = send(**asked, messages=[*question, choice.message, result]).choices
+            assert (choice.message.content, choice.finish_reason) == ("Five.", "stop")
+        assert not started.chat(**asked, messages=question, tool_choice="none").choices[0].message.tool_calls
+    Path("tools.json").write_text(json.dumps(tools))
+    monkeypatch.setattr("sys.stdin", io.StringIO("2+3\n5\n"))
+    status, output, errors = cli("generate", "run", "--tools", "tools.json")
+    assert (status, output) == (0, json.dumps(call) + "\nFive.\n") and "Hm" in errors
+
+
 def test_logprobs(server, chat):
     expected, asked = chat.generate(HI, logprobs=2), {"model": "my/chat", "messages": HI, "logprobs": True}
     content = server.chat(**asked, top_logprobs=2).choices[0].logprobs.content
@@ -147,12 +203,13 @@ def test_logprobs(server, chat):
     ("options", "status", "param", "code"),
     [
         ({"model": "other"}, 404, "model", "model_not_found"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools", "unsupported_parameter"),
+        ({"tool_choice": "required"}, 400, "tool_choice", "unsupported_parameter"),
+        ({"tools": [{"type": "web_search"}]}, 400, "tools", None),
         ({"response_format": {"type": "json_object"}}, 400, "response_format", "unsupported_parameter"),
         ({"logit_bias": {"1": 1}}, 400, "logit_bias", "unsupported_parameter"),
         ({"temperature": -1}, 400, "temperature", None),
         ({"max_tokens": True}, 400, "max_tokens", None),
-        ({"stop": [""]}, 400, "stop", None),
+        ({"max_tokens": 4.5}, 400, "max_tokens", None),
         ({"top_logprobs": 2}, 400, "top_logprobs", None),
         ({"n": 33}, 400, "n", None),
         ({"messages": []}, 400, "messages", None),

@@ -51,12 +51,9 @@ def test_a_distilled_student_beats_the_same_student_alone():
     Path("text.txt").write_text(text[:2500])
     tiny.train("teacher", model=MODEL | {"hidden_size": 32}, train={"steps": 200, "batch_size": 8})
     student = {"model": MODEL, "data": {"path": "little.txt", "eval_path": "held.txt"}, "train": {"steps": 300}}
-    alone = tiny.train("alone", **student, eval={"every": 20})
+    tiny.train("alone", **student, eval={"every": 20})
     distilled = tiny.train("distilled", **student, objective={"teacher": "teacher", "teacher_quantization": "int8"})
     best_alone = min(tiny.curve("alone", "eval/loss").values())
-    print(
-        f"Held-out loss: {distilled.metrics['eval/nll']:.3f}, and alone {alone.metrics['eval/loss']:.3f}, at best {best_alone:.3f}"
-    )
     assert distilled.metrics["eval/nll"] < best_alone
 
 

@@ -7,11 +7,12 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from easylaunch.checkpoint.index import CheckpointRef, find_checkpoint, forked_checkpoint, saved_steps
+from easylaunch.checkpoint.index import CheckpointRef, find_checkpoint, forked_checkpoint, run_folder_of, saved_steps
 from easylaunch.config.code import importable
 from easylaunch.config.fields import Role
 from easylaunch.config.identity import Change, changes
 from easylaunch.config.merge import Resolved
+from easylaunch.config.units import could_be_hub_id
 from easylaunch.config.values import FlagValues
 from easylaunch.context import Context
 from easylaunch.distributed.agreement import check_config
@@ -24,7 +25,7 @@ from easylaunch.schema.config import Config
 from easylaunch.schema.loading import resolve
 from easylaunch.schema.stored import require_trusted_configs, resolve_trained
 
-_NEEDED = "model", "objective", "data"
+_NEEDED = "model", "objective", "data", "eval"
 """The config sections whose code runs during an evaluation."""
 
 
@@ -36,8 +37,8 @@ def evaluate(
 ) -> dict[str, float]:
     """Evaluates a run's checkpoint, or a config's starting weights if no run is given. Returns the metrics.
 
-    `run` is RUN, RUN@STEP or RUN@best, and `config` overrides the run's saved config. `trust_code` allows the run's own
-    Python code to run even if this user has not run it before.
+    `run` is RUN, RUN@STEP or RUN@best, and `config` overrides the run's saved config. It may also be a model's folder
+    or a hub id. `trust_code` allows the run's own Python code to run even if this user has not run it before.
     """
     if isinstance(run, Config | dict) and config is None:
         run, config = None, run
@@ -54,9 +55,11 @@ def score(
     trust_code: bool = False,
 ) -> dict[str, float]:
     require_trusted_configs(names, trust_code)
-    checkpoint = find_checkpoint(run) if run else None
+    checkpoint = find_checkpoint(run) if run and not _names_model(run) else None
     if checkpoint:
         resolved = resolve_trained(checkpoint.folder, _NEEDED, names, flags, overrides, trust_code=trust_code)
+    elif run:
+        resolved = resolve(names, [*flags, ("model.pretrained", FlagValues([run]))], overrides)
     else:
         resolved = resolve(names, flags, overrides)
         folder = RunFolder(getattr(overrides, "run_dir", None) or resolved.config.run_dir or "")
@@ -70,6 +73,12 @@ def score(
     if not checkpoint and (start := config.train.branch_from or config.train.fork_from):
         return _score(resolved, find_checkpoint(start), is_own=bool(config.train.branch_from))
     return _score(resolved, checkpoint, is_own=checkpoint is not None)
+
+
+def _names_model(name: str) -> bool:
+    """Whether `name` is a model's folder or could be a hub id, as opposed to a run."""
+    has_config = any(os.path.isfile(os.path.join(name, file)) for file in ("config.json", "adapter_config.json"))
+    return not run_folder_of(name) and (has_config or ("/" in name and could_be_hub_id(name)))
 
 
 def _score(resolved: Resolved[Config], checkpoint: CheckpointRef | None, is_own: bool) -> dict[str, float]:
@@ -110,11 +119,11 @@ def _score(resolved: Resolved[Config], checkpoint: CheckpointRef | None, is_own:
             _warn_of_differences(checkpoint, context, is_own)
         check_batch_size(context)
         data = build_data(context)
-        if not data.eval_sources:
-            raise ConfigError("There is nothing to evaluate. Set data.eval_path or data.eval_fraction.")
+        if not data.eval_sources and not config.eval.tasks:
+            raise ConfigError("There is nothing to evaluate. Set data.eval_path, data.eval_fraction or eval.tasks.")
         layout = context.layout = build_model(context)
         compiler = build_compiler(context, clock)
-        objective = config.objective.create(context)
+        objective = config.objective.create(context) if data.eval_sources else None
         check_hosts_agree(context, data)
         weights = load_weights(context, checkpoint)
         # A barrier: the first collective would time out waiting for a host with a slow disk.
@@ -127,7 +136,8 @@ def _score(resolved: Resolved[Config], checkpoint: CheckpointRef | None, is_own:
             return weights | load_weights(context, fork, weights.keys() - base_only_weights(context, checkpoint))
 
         stack.enter_context(job.watching(lambda: (clock.switches, log.advances)))
-        evaluator = build_evaluator(context, compiler, objective, data, build_rollouts(context, compiler, objective))
+        rollouts = build_rollouts(context, compiler, objective) if data.eval_sources else None
+        evaluator = build_evaluator(context, compiler, objective, data, rollouts)
         assert evaluator is not None
         if prepare := build_preparation(context, compiler, objective):
             # The run's cached `prepare` results are valid only for the same model: not a quantized one, say.

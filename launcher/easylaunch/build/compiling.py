@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,6 +88,14 @@ class Program:
             with self._compiler.clock.timing("compile"):
                 self.compiled[shape] = self.trace(batch, *arguments).compile(self._compiler.options)
         return self.compiled[shape]
+
+    def compile_in(self, pool: Executor, batch: dict[str, Any], *arguments: Any) -> Any:
+        """Traces now, compiles in the pool, and returns the shapes of the outputs. An error shows at the first call."""
+        is_new = (shape := _shape(batch)) not in self._traced
+        lowered = self.trace(batch, *arguments)
+        if is_new:
+            pool.submit(lambda: self.compiled.setdefault(shape, lowered.compile(self._compiler.options)))
+        return lowered.out_info
 
     def __call__(self, batch: dict[str, Any], *arguments: Any) -> Any:
         return self.compile(batch, *arguments)(batch, *arguments)

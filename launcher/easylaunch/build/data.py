@@ -22,7 +22,7 @@ def build_data(context: Context) -> Data:
     has_vocabulary = hasattr(context.config.model, "vocab_size")
     config = context.config
     data = Data(None)
-    if context.training or not config.eval.sets or config.data.evaluates:
+    if config.reads_data(context.training):
         created = context.local_main_first(lambda: config.data.create(context))
         data = as_data(created, context.vocab_size if has_vocabulary else None)
     for name, settings in config.evaluation_sets().items():
@@ -36,7 +36,8 @@ def build_data(context: Context) -> Data:
         context.row = (context.row or {}) | {name: array.shape[1:] for name, array in blank(rows).items()}
     if (
         isinstance(context.config.model, VisionLanguage)
-        and "pixels" not in (context.row or {})
+        and context.row
+        and "pixels" not in context.row
         and not config.replies_per_prompt
     ):
         context.log.warning(

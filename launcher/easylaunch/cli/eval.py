@@ -10,11 +10,11 @@ from easylaunch.cli.arguments import Layers
 
 @dataclass
 class Evaluate:
-    """Evaluate a run's weights, or a config's starting weights. Prints one JSON object."""
+    """Evaluate a run, a model or a config's starting weights, on held-out data and tasks. Prints one JSON object."""
 
     layers: Layers
     run: Positional[str | None] = None
-    """RUN for its newest checkpoint, RUN@STEP or RUN@best. Its saved config is the lowest layer."""
+    """RUN, RUN@STEP or RUN@best, whose saved config is the lowest layer; or a model's folder or hub id."""
     trust_code: bool = False
     """Allow the Python code stored with a run to execute, even if you have not run it before."""
 

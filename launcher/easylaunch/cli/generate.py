@@ -19,6 +19,7 @@ from easylaunch.generation.settings import ChatPrompt, ImageSampling, Sampling, 
 if TYPE_CHECKING:
     from easylaunch.generation.loading import ModelRef
     from easylaunch.generation.model import Model
+    from easylaunch.generation.text import Reply, ReplyToken
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,8 @@ class Generate(ImageSampling, Sampling):
     """Images: how many to make for each prompt."""
     system: Verbatim | None = None
     """A system turn to put first."""
+    tools: PathText | None = None
+    """A JSON file with a list of tools that the model may call. Each call is printed as a line of JSON."""
     raw: bool = False
     """Continue the text as it is, with no chat template."""
     context: Count | None = None
@@ -62,7 +65,7 @@ class Generate(ImageSampling, Sampling):
             raise UsageError("--image goes with --prompt. In the file of --prompts, give each row its `image`.")
         model_ref = find(self.model, self.context, self.layers.files, self.layers.flags, trust_code=self.trust_code)
         for_images = {*fields_of(ImageSampling), "out", "count"}
-        for_text = {*fields_of(Sampling), "system", "raw"}
+        for_text = {*fields_of(Sampling), "system", "tools", "raw"}
         is_image_model = makes_images(model_ref)
         inapplicable = for_text - for_images if is_image_model else for_images - for_text
         if unused_flags := sorted({*given(self)} & inapplicable):
@@ -78,6 +81,7 @@ class Generate(ImageSampling, Sampling):
 
     def _generate_text(self, model_ref: "ModelRef", options: dict[str, Any]) -> None:
         rows = _rows(self.prompts) if self.prompts else {}
+        tools = _tools(self.tools) if self.tools else None
         from easylaunch.build.compiling import persistent_cache
         from easylaunch.data.fields import unused_notice
         from easylaunch.distributed.backend import start_backend
@@ -93,20 +97,22 @@ class Generate(ImageSampling, Sampling):
             turns: list[dict[str, Any]] | None = None
             if chats(model_ref, generator) and not self.raw:
                 turns = [] if self.system is None else [{"role": "system", "content": self.system}]
-            elif self.image or self.system is not None:
-                flag = "--image" if self.image else "--system"
-                raise UsageError(f"{flag} needs a chat template. Set --data.chat_template, and leave out --raw.")
+            elif for_chats := [flag for flag in ("image", "system", "tools") if flag in given(self)]:
+                raise UsageError(
+                    f"--{for_chats[0]} needs a chat template. Set --data.chat_template, and leave out --raw."
+                )
             if self.prompts:
                 prompts, unused = prompts_of(rows, turns)
+                prompts = {where: one._replace(tools=one.tools or tools) for where, one in prompts.items()}
                 if unused:
                     log.info(unused_notice("--prompts", unused) + " They are only printed again.")
                 for row, reply in zip(rows.values(), model.generate_many(prompts, **options), strict=True):
                     fields = {key: value for key, value in dataclasses.asdict(reply).items() if value is not None}
                     print(_json(row | {"completion": fields.pop("text"), **fields}), flush=True)
             elif self.prompt is not None:
-                _stream(model, ChatPrompt(_with_history(self.prompt, turns), self.image), options)
+                _stream(model, ChatPrompt(_with_history(self.prompt, turns), self.image, tools), options)
             else:
-                _chat(model, turns, list(self.image), options)
+                _chat(model, turns, list(self.image), tools, options)
 
 
 def _rows(path: str) -> dict[str, dict[str, Any]]:
@@ -123,6 +129,16 @@ def _rows(path: str) -> dict[str, dict[str, Any]]:
     return found
 
 
+def _tools(path: str) -> list[Any]:
+    from easylaunch.config.units import shown_path
+    from easylaunch.data.files.readers import rows
+
+    tools = [row for _, row in rows(path, shown_path(path), "json", ())]
+    if not tools or not all(isinstance(tool, dict) and tool.keys() & {"name", "function"} for tool in tools):
+        raise DataError(f'{shown_path(path)} is no list of tools. Write [{{"name": "add", "parameters": ...}}].')
+    return tools
+
+
 def _json(row: dict[str, Any]) -> str:
     """Serializes a row as JSON. A lone surrogate in a passed-through field stays escaped, as UTF-8 cannot hold it."""
     return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace").decode()
@@ -135,13 +151,26 @@ def _with_history(prompt: Any, turns: list[dict[str, Any]] | None) -> Any:
     return [*turns, {"role": "user", "content": prompt}] if isinstance(prompt, str) else [*turns, *prompt]
 
 
-def _stream(model: "Model", prompt: Any, options: dict[str, Any]) -> str:
-    parts = []
-    for text in model.stream(prompt, **options):
-        print(text, end="", flush=True)
-        parts.append(text)
-    print(flush=True)
-    return "".join(parts)
+def _stream(model: "Model", prompt: Any, options: dict[str, Any]) -> "Reply":
+    """Prints the answer and the tool calls to standard output, and the reasoning to standard error."""
+    from easylaunch.generation.text import joined
+
+    tokens: list[ReplyToken] = []
+    for token in model.stream_tokens(prompt, **options):
+        print(token.reasoning, end="", file=sys.stderr, flush=True)
+        is_first_text = token.text and not any(one.text for one in tokens)
+        if is_first_text and any(one.reasoning for one in [*tokens, token]):
+            print(file=sys.stderr, flush=True)
+        print(token.text, end="", flush=True)
+        tokens.append(token)
+    reply = joined(tokens, 0, with_logprobs=False)
+    if reply.reasoning and not reply.text:
+        print(file=sys.stderr)
+    if reply.text or not reply.tool_calls:
+        print(flush=True)
+    for call in reply.tool_calls or ():
+        print(_json({"name": call.name, "arguments": call.arguments}), flush=True)
+    return reply
 
 
 def _input_lines() -> Iterator[str]:
@@ -155,18 +184,31 @@ def _input_lines() -> Iterator[str]:
             yield line.rstrip("\r\n")
 
 
-def _chat(model: "Model", opening: list[dict[str, Any]] | None, images: list[str], options: dict[str, Any]) -> None:
+def _chat(
+    model: "Model",
+    opening: list[dict[str, Any]] | None,
+    images: list[str],
+    tools: list[Any] | None,
+    options: dict[str, Any],
+) -> None:
+    """After a reply with tool calls, each of the next lines is the result of one call."""
     turns = opening
+    unanswered: list[str] = []
     for line in _input_lines():
         if line.strip() == "/reset":
-            turns = opening
+            turns, unanswered = opening, []
+            continue
+        if turns and len(unanswered) > 1:
+            turns = [*turns, {"role": "tool", "tool_call_id": unanswered.pop(0), "content": line}]
             continue
         try:
             parts = [{"type": "image", "path": one} for one in images if turns is opening]
             user_turn = [{"role": "user", "content": [*parts, {"type": "text", "text": line}]}] if parts else line
-            prompt = _with_history(user_turn, turns)
-            reply = _stream(model, prompt, options)
-            turns = None if turns is None else [*prompt, {"role": "assistant", "content": reply}]
+            result = [{"role": "tool", "tool_call_id": call_id, "content": line} for call_id in unanswered]
+            prompt = _with_history(result or user_turn, turns)
+            reply = _stream(model, ChatPrompt(prompt, tools=tools), options)
+            turns = None if turns is None else [*prompt, reply.message]
+            unanswered = [call.id for call in reply.tool_calls or ()]
         except (UsageError, KeyboardInterrupt) as error:
             if not sys.stdin.isatty():
                 raise

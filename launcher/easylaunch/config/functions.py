@@ -24,13 +24,18 @@ def _refuse(text: Any) -> Any:
 
 
 FUNCTION = Functions("function", _refuse)
-FUNCTION_KEYS = ("transform", "rewards")
+FUNCTION_KEYS = ("transform", "rewards", "metrics")
 """The names of such settings, for finding code in a stored config without knowing its types."""
 
 
 def names_function(text: Any) -> bool:
     """Whether `text` is PLACE:NAME. A URL is not, and neither is NAME=VALUE, whatever the value."""
     return isinstance(text, str) and ":" in text and not re.match(r"\w+=", text) and not is_url(text)
+
+
+def is_task_file(task: Any) -> bool:
+    """Whether an entry of eval.tasks is a file. Such a file is code, since it can name functions for lm-eval to run."""
+    return isinstance(task, str) and task.endswith((".yaml", ".yml"))
 
 
 class NamedFunction(str):

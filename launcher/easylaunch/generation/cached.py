@@ -5,7 +5,8 @@ compiles in the time of one layer, whatever the depth, and weights already split
 """
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from functools import partial
 from typing import Any, cast
 
@@ -16,7 +17,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from easylaunch.build.compiling import Compiler, Program
-from easylaunch.generation.runner import SlotInput, Weights, bucket, padded_rows
+from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, bucket, padded_rows
 from easylaunch.hub.names import STACK
 from easylaunch.models.language import CacheSpec, DecodeBatch, LanguageModel, LayerCache
 from easylaunch.models.layout import Layout, shardings
@@ -77,6 +78,7 @@ class Cached:
             one: program(partial(self._run_layer, one), *specs, donate_argnums=1, out_shardings=(rows, sharding))
             for one, sharding in cache_shardings.items()
         }
+        self._last_token = program(_last_token, by_replica)
         self._head = program(self._run_head, by_replica, whole)
         all_shardings = {owner: cache_shardings[self._layer_types[owner]] for owner in self._cache_owners}
         self._copy = program(_copy_slots, by_replica, by_replica, donate_argnums=1, out_shardings=all_shardings)
@@ -104,8 +106,7 @@ class Cached:
 
     def _run_head(self, batch: dict[str, Array], weights: Weights) -> Array:
         model = _partial_model(self._layout, weights)
-        x = batch["x"]
-        hidden = model.model.norm(x[jnp.arange(len(x)), batch["positions"].argmax(1)])
+        hidden = model.model.norm(batch["x"][:, 0])
         return jnp.asarray(model.logits(hidden.astype(self._model_config.dtype)))
 
     def set_weights(self, weights: Weights | None) -> None:
@@ -162,21 +163,51 @@ class Cached:
         return batch
 
     def __call__(self, slot_inputs: Sequence[SlotInput]) -> Array:
+        batch = self._run_body(slot_inputs)
+        x = batch["x"] if batch["x"].shape[1] == 1 else self._last_token(batch)
+        return self._head({"x": x}, self._other_weights)
+
+    def all_logits(self, slot_input: SlotInput) -> Iterator[Array]:
+        x = np.asarray(self._run_body([slot_input])["x"])[0, : slot_input.end - slot_input.start]
+        for block in np.pad(x, [(0, -len(x) % LOGITS_BLOCK), (0, 0)]).reshape(-1, LOGITS_BLOCK, 1, x.shape[-1]):
+            yield self._head({"x": block}, self._other_weights)
+
+    def compile_in(self, pool: Executor, rows: int, length: int) -> int:
+        batch, per_layer_inputs = self._embedded([SlotInput(slot, [0] * length, 0, length) for slot in range(rows)])
+        x = batch["x"]
+        if length > 1:
+            self._last_token.compile_in(pool, batch)
+        elif rows == 1:
+            block = np.zeros((LOGITS_BLOCK, *x.shape[1:]), x.dtype)
+            self._head.compile_in(pool, {"x": block}, self._other_weights)
+        for index, layer_type in enumerate(self._layer_types):
+            self._layers[layer_type].compile_in(pool, *self._layer_arguments(index, batch, per_layer_inputs))
+        last = jax.ShapeDtypeStruct((len(x), 1, x.shape[2]), x.dtype, sharding=x.sharding)
+        return int(self._head.compile_in(pool, {"x": last}, self._other_weights).shape[-1])
+
+    def _embedded(self, slot_inputs: Sequence[SlotInput]) -> Any:
         batch = self._padded_batch(slot_inputs)
         if not self._caches:
             self._caches = {owner: self._empty_cache(self._layer_types[owner]) for owner in set(self._cache_owners)}
         if self._images:
             batch |= self._images(slot_inputs, batch["x"].shape)
-        batch, per_layer_inputs = self._embed(batch, self._other_weights)
+        return self._embed(batch, self._other_weights)
+
+    def _layer_arguments(self, index: int, batch: dict[str, Array], per_layer_inputs: list[Array] | None) -> Any:
+        if per_layer_inputs:
+            batch = batch | {"per_layer_input": per_layer_inputs[index]}
+        return batch, self._caches[self._cache_owners[index]], *self._layer_weights[index]
+
+    def _run_body(self, slot_inputs: Sequence[SlotInput]) -> dict[str, Array]:
+        """Returns the batch, with the last layer's output as "x"."""
+        batch, per_layer_inputs = self._embedded(slot_inputs)
         compiled = {}
         for index, (layer_type, owner) in enumerate(zip(self._layer_types, self._cache_owners, strict=True)):
-            if per_layer_inputs:
-                batch["per_layer_input"] = per_layer_inputs[index]
-            arguments = batch, self._caches[owner], *self._layer_weights[index]
+            arguments = self._layer_arguments(index, batch, per_layer_inputs)
             if layer_type not in compiled:
                 compiled[layer_type] = self._layers[layer_type].compile(*arguments)
             batch["x"], self._caches[owner] = compiled[layer_type](*arguments)
-        return self._head(batch, self._other_weights)
+        return dict(batch)
 
     def copy(self, sources: Mapping[int, int]) -> None:
         rows, places = padded_rows(list(sources), self._slots, self._replicas)
@@ -191,6 +222,11 @@ class Cached:
         programs = (one for program in (self._head, *self._layers.values()) for one in program.compiled.values())
         scratch = max(one.memory_analysis().temp_size_in_bytes for one in programs)
         return int(scratch + sum(one.addressable_shards[0].data.nbytes for one in arrays))
+
+
+def _last_token(batch: dict[str, Array]) -> Array:
+    """A program of its own, so that the head compiles once for all lengths."""
+    return batch["x"][jnp.arange(len(batch["x"])), batch["positions"].argmax(1), None]
 
 
 def _copy_slots(slots: dict[str, Array], caches: dict[int, LayerCache]) -> Any:

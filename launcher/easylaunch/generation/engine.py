@@ -3,12 +3,14 @@
 import collections
 import math
 from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from easylaunch.errors import Error
-from easylaunch.generation.runner import Runner, SlotInput, Weights
+from easylaunch.generation.reply_parser import ReplyParser
+from easylaunch.generation.runner import Runner, SlotInput, Weights, bucket
 from easylaunch.generation.sampling import Pick, Sampler
 from easylaunch.generation.settings import Sampling
 from easylaunch.generation.text import Finish, ReplyToken, StreamDecoder
@@ -28,6 +30,7 @@ class Request:
         context: int,
         choice: int = 0,
         pixels: Any = None,
+        parser: ReplyParser | None = None,
     ) -> None:
         self.ids = list(prompt)
         self.prompt_tokens = len(prompt)
@@ -35,6 +38,9 @@ class Request:
         self.stream_decoder = stream_decoder
         self.stop_ids = stop_ids
         self.pixels = pixels
+        self.parser = parser
+        self.prompt_picks: list[Pick] | None = None
+        """Set it to a list, to have it filled with the log-probabilities of the prompt's tokens after the first."""
         self.max_length = min(len(prompt) + sampling.max_tokens, context)
         self.rng = np.random.default_rng(None if sampling.seed is None else [sampling.seed % 2**64, choice])
         self.num_cached = 0
@@ -50,7 +56,14 @@ class Request:
             finish = "stop"
         elif is_full:
             finish = "length"
-        return ReplyToken(pick.token, text, pick.logprob, pick.likeliest, finish)
+        if self.parser is None:
+            return ReplyToken(pick.token, text, pick.logprob, pick.likeliest, finish)
+        parts = self.parser.add(text, is_last=finish is not None)
+        if self.parser.is_complete or (finish == "stop" and self.parser.call_count):
+            finish = "tool_calls"
+        return ReplyToken(
+            pick.token, parts.text, pick.logprob, pick.likeliest, finish, parts.reasoning, parts.tool_calls
+        )
 
 
 class Engine:
@@ -64,6 +77,15 @@ class Engine:
         self.remove([*self.waiting, *self.running])
         self.runner.set_weights(weights)
         self._sampler.reset()
+
+    def compile_all(self) -> None:
+        """Compiles every program that any mix of requests can need, on all cores."""
+        runner = self.runner
+        with ThreadPoolExecutor(thread_name_prefix="compile") as pool:
+            for rows in {bucket(count + 1, self.slots) for count in range(self.slots)}:
+                self._sampler.compile_in(pool, rows, runner.compile_in(pool, rows, 1))
+            for length in {bucket(count + 1, runner.chunk) for count in range(1, runner.chunk)}:
+                runner.compile_in(pool, 1, length)
 
     def remove(self, requests: Iterable[Request]) -> None:
         gone = set(requests)
@@ -82,12 +104,22 @@ class Engine:
         for request in [one for one in self.running if len(one.ids) - one.num_cached > 1]:
             if budget > 0:
                 count = min(len(request.ids) - request.num_cached, self.runner.chunk)
-                results += self._run_tokens([request], count)
+                if request.prompt_picks is not None and len(request.ids) == request.prompt_tokens:
+                    request.prompt_picks += self._score_prompt(request)
+                else:
+                    results += self._run_tokens([request], count)
                 budget -= count
         decoding = [one for one in self.running if one.num_cached == len(one.ids) - 1]
         if decoding:
             results += self._run_tokens(decoding, 1)
         return results
+
+    def _score_prompt(self, request: Request) -> list[Pick]:
+        """Prefills the prompt's next chunk, and reports on the token after each of its tokens. The last one is left."""
+        start = request.num_cached
+        request.num_cached = end = min(start + self.runner.chunk, request.prompt_tokens - 1)
+        blocks = self.runner.all_logits(SlotInput(self.running[request], request.ids, start, end, request.pixels))
+        return self._sampler.report(blocks, request.ids[start + 1 : end + 1], request.sampling.logprobs or 0)
 
     def _run_tokens(self, requests: list[Request], count: int) -> list[tuple[Request, ReplyToken | Error]]:
         """Runs the next `count` tokens of each request, and samples a token if that leaves none to prefill."""

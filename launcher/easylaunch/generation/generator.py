@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
-import numpy as np
-
 from easylaunch.build.compiling import Compiler
 from easylaunch.data.text.tokenizer import Tokenizer
 from easylaunch.errors import Error, UsageError
@@ -13,7 +11,9 @@ from easylaunch.generation.cached import Cached, can_cache
 from easylaunch.generation.engine import Engine, Request
 from easylaunch.generation.prompts import Encoded, PromptEncoder
 from easylaunch.generation.recomputed import Recomputed
-from easylaunch.generation.runner import Runner, SlotInput, Weights, bucket
+from easylaunch.generation.reply_formats import format_of, schemas_of
+from easylaunch.generation.reply_parser import ReplyParser
+from easylaunch.generation.runner import Runner, Weights
 from easylaunch.generation.sampling import Sampler
 from easylaunch.generation.settings import Sampling
 from easylaunch.generation.text import Detokenizer, StreamDecoder
@@ -21,6 +21,9 @@ from easylaunch.hub.pretrained import stop_ids
 from easylaunch.models.language import LanguageModel
 from easylaunch.models.layout import Layout
 from easylaunch.models.parts import is_built_in
+
+_MARKER_TOKENS = 32
+"""Enough of a prompt's end to hold a marker, even with a token for each byte."""
 
 
 @contextlib.contextmanager
@@ -69,12 +72,20 @@ class Generator:
         if len(prompt.ids) >= self.context:
             fault = f"{where} has {len(prompt.ids):,} tokens, which leaves no room in a context of {self.context:,}"
             raise UsageError(f"{fault}. Shorten it, or raise --context.")
-        stops = [*sampling.stop, prompt.ending] if isinstance(prompt.ending, str) else sampling.stop
-        special_ids = [self.detokenizer.special.get(stop) for stop in stops]
+        stops = [*sampling.stop, prompt.ending] if isinstance(prompt.ending, str) else [*sampling.stop]
+        special = self.detokenizer.special
+        parser, markers = None, set[int]()
+        if prompt.is_chat:
+            format = format_of(self.tokenizer.chat_template)
+            schemas = schemas_of(prompt.tools) if prompt.tools else None
+            parser = ReplyParser(format, self.tokenizer.decode(prompt.ids[-_MARKER_TOKENS:]), schemas, prompt.one_call)
+            markers = {special[one] for one in format.tokens(with_calls=bool(prompt.tools)) if one in special}
+            stops += [format.ending] if format.ending and prompt.tools else []
+        special_ids = [special.get(stop) for stop in stops]
         candidates = [*stop_ids(self.generation, self.tokenizer.eos_id), prompt.ending, *special_ids]
         stop_tokens = {one for one in candidates if isinstance(one, int)}
-        stream_decoder = StreamDecoder(self.detokenizer, [] if prompt.is_chat else prompt.ids[-6:], stops)
-        return Request(prompt.ids, sampling, stream_decoder, stop_tokens, self.context, choice, prompt.pixels())
+        stream_decoder = StreamDecoder(self.detokenizer, [] if prompt.is_chat else prompt.ids[-6:], stops, markers)
+        return Request(prompt.ids, sampling, stream_decoder, stop_tokens, self.context, choice, prompt.pixels(), parser)
 
     def engine(self, slots: int) -> Engine:
         """Returns an engine with at least `slots` slots. Growing replaces the engine, and drops its requests."""
@@ -88,11 +99,9 @@ class Generator:
         return self._engine
 
     def warm_up(self, slots: int) -> None:
-        """Compiles every program that any mix of requests can need."""
+        """Compiles ahead, and generates one token, so that a cache which does not fit shows now."""
         engine = self.engine(slots)
         with explaining_memory():
-            for length in {bucket(count + 1, engine.runner.chunk) for count in range(engine.runner.chunk)}:
-                np.asarray(engine.runner([SlotInput(0, [0] * length, 0, length)]))
-            for rows in {bucket(count + 1, slots) for count in range(slots)}:
-                engine.waiting += [self.request(Encoded([0]), Sampling(max_tokens=1), "") for _ in range(rows)]
-                engine.step()
+            engine.compile_all()
+            engine.waiting.append(self.request(Encoded([0]), Sampling(max_tokens=1), ""))
+            engine.step()

@@ -73,7 +73,7 @@ class GroupEngine:
         self._stop_ids = {one for one in stops if isinstance(one, int)}
         self._stop_texts = [one for one in stops if isinstance(one, str)]
         self._runners: dict[int, Runner] = {}
-        self._copies = _decoding_copies(layout, self._axes) if can_cache(layout) else {}
+        self._copies = decoding_copies(layout, self._axes) if can_cache(layout) else {}
 
         def sample(batch: dict[str, Array]) -> Any:
             filters = settings.temperature, settings.top_k, settings.top_p, settings.min_p
@@ -182,7 +182,7 @@ class GroupEngine:
         return SampledReply(ids, text, not sequence.is_stopped, sequence.log_probs, sequence.entropy)
 
 
-def _decoding_copies(layout: Layout, replica_axes: tuple[str, ...]) -> dict[str, Callable[[Array], Any]]:
+def decoding_copies(layout: Layout, replica_axes: tuple[str, ...]) -> dict[str, Callable[[Array], Any]]:
     """For each weight that needs it, a function to the form that decoding is fast with.
 
     That is whole on each replica, in the compute dtype, and with a separate array for each layer.

@@ -43,12 +43,19 @@ class Model:
             raise UsageError("generate_many takes a list of prompts. Use generate for one.")
         if not isinstance(prompts, Mapping):
             prompts = {f"Prompt {number}": one for number, one in enumerate(prompts, 1)}
-        return _replies(self._tokens(self._requests(prompts, options)))
+        return self.replies_to(self._requests(prompts, options))
+
+    def replies_to(self, requests: list[Request]) -> Iterator[Reply]:
+        """Like `generate_many`, for requests that the generator has made. Each may have its own settings."""
+        return _replies(self._tokens(requests))
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
-        """Yields the reply's text as it is generated."""
-        requests = self._requests({"The prompt": prompt}, options)
-        return (token.text for _, token in self._tokens(requests) if token.text)
+        """Yields the answer's text as it is generated."""
+        return (token.text for token in self.stream_tokens(prompt, **options) if token.text)
+
+    def stream_tokens(self, prompt: Prompt, **options: Any) -> Iterator[ReplyToken]:
+        """Yields each token, with the `text`, `reasoning` and `tool_calls` that it completes."""
+        return (token for _, token in self._tokens(self._requests({"The prompt": prompt}, options)))
 
     def _requests(self, prompts: Mapping[str, Any], options: dict[str, Any]) -> list[Request]:
         tools, kwargs = options.pop("tools", None), options.pop("chat_template_kwargs", None)
@@ -63,8 +70,10 @@ class Model:
 
     def _tokens(self, requests: list[Request]) -> Iterator[tuple[Request, ReplyToken]]:
         """Yields the generated tokens in request order: all of the first request's, then the second's, and so on."""
-        if requests and requests[0].sampling.beams > 1:
-            yield from ((request, token) for request in requests for token in self._search(request))
+        if any(request.sampling.beams > 1 for request in requests):
+            for request in requests:
+                is_search = request.sampling.beams > 1
+                yield from ((request, one) for one in self._search(request)) if is_search else self._tokens([request])
             return
         engine = self._engine(self.batch_size if len(requests) > 1 else 1)
         engine.waiting += requests

@@ -10,6 +10,7 @@ import numpy as np
 
 from easylaunch.data.chat.encoder import ChatEncoder
 from easylaunch.data.chat.messages import are_messages, messages, shown
+from easylaunch.data.chat.tools import as_functions, tool_list
 from easylaunch.data.fields import TEMPLATE_KWARGS, Findings
 from easylaunch.data.images.image_tokens import ImageTokens
 from easylaunch.data.text.tokenizer import Tokenizer
@@ -34,6 +35,9 @@ class Encoded(NamedTuple):
     is_chat: bool = False
     pixels: Callable[[], Any] = lambda: None
     """Returns the tiles of the prompt's images."""
+    tools: list[Any] | None = None
+    """The tools that the reply may call, in OpenAI's format."""
+    one_call: bool = False
 
 
 class PromptDefaults(NamedTuple):
@@ -80,7 +84,12 @@ class PromptEncoder:
         if not isinstance(prompt, list | tuple) or not prompt:
             raise UsageError(f"{where}: {shown(prompt)} is no prompt. Give a text, or a list of messages or of ids.")
         if are_messages(list(prompt)):
-            return self._conversation(chat_prompt, where, folder)
+            try:
+                tools = as_functions(tool_list(chat_prompt.tools))
+            except ValueError as error:
+                raise UsageError(f"{where}: {error}.") from None
+            encoded = self._conversation(chat_prompt._replace(tools=tools), where, folder)
+            return encoded._replace(tools=tools, one_call=chat_prompt.one_call)
         size = self._tokenizer.size
         if invalid := [one for one in prompt if not isinstance(one, numbers.Integral) or not 0 <= int(one) < size]:
             raise UsageError(f"{where}: {shown(invalid[0])} is no message, and no token id below {size}. Mend it.")

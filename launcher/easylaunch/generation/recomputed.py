@@ -1,6 +1,7 @@
 """Runs a model that has no cache, by giving it the whole sequence again for each token."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from easylaunch.build.compiling import Compiler, Program
-from easylaunch.generation.runner import SlotInput, Weights, bucket
+from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, bucket
 from easylaunch.models.layout import Layout
 from easylaunch.objectives.head import logits_at
 
@@ -31,12 +32,27 @@ class Recomputed:
         return num_cached
 
     def __call__(self, slot_inputs: Sequence[SlotInput]) -> Any:
-        logits = []
-        for _, ids, _, end, _ in slot_inputs:
-            inputs = np.zeros((1, bucket(end, self.chunk, least=32)), np.int32)
-            inputs[0, :end] = ids[:end]
-            logits.append(np.asarray(self._program({"inputs": inputs, "last": np.int32(end - 1)}, self._weights)))
+        logits = [self._logits(ids[:end], np.int32(end - 1)) for _, ids, _, end, _ in slot_inputs]
         return np.pad(np.concatenate(logits), [(0, bucket(len(slot_inputs), self._slots) - len(slot_inputs)), (0, 0)])
+
+    def all_logits(self, slot_input: SlotInput) -> Iterator[Any]:
+        _, ids, start, end, _ = slot_input
+        for first in range(start, end, LOGITS_BLOCK):
+            positions = np.arange(first, first + LOGITS_BLOCK, dtype=np.int32).clip(max=end - 1)
+            yield self._logits(ids[: positions[-1] + 1], positions)[0]
+
+    def compile_in(self, pool: Executor, rows: int, length: int) -> int:
+        for positions in (np.zeros(LOGITS_BLOCK, np.int32), np.int32(0)):
+            logits = self._program.compile_in(pool, self._batch([0] * length, positions), self._weights)
+        return int(logits.shape[-1])
+
+    def _logits(self, ids: list[int], positions: Any) -> np.ndarray:
+        return np.asarray(self._program(self._batch(ids, positions), self._weights))
+
+    def _batch(self, ids: list[int], positions: Any) -> dict[str, Any]:
+        inputs = np.zeros((1, bucket(len(ids), self.chunk, least=32)), np.int32)
+        inputs[0, : len(ids)] = ids
+        return {"inputs": inputs, "last": positions}
 
     def copy(self, sources: Mapping[int, int]) -> None:
         """Does nothing, since there is no cache to copy."""

@@ -1,12 +1,14 @@
 """The interface that generation needs of a model: slots that each cache one sequence, and next-token logits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 Weights = dict[str, Any]
 """Weights by stored name. A stacked weight may instead be a list of per-layer arrays, which is faster."""
+LOGITS_BLOCK = 64
 
 
 class SlotInput(NamedTuple):
@@ -29,6 +31,12 @@ class Runner(Protocol):
 
         `padded_rows` says which row each input has. A replica's inputs are one token long, unless it has only one.
         """
+
+    def all_logits(self, slot_input: SlotInput) -> Iterator[Any]:
+        """Runs one input, and yields the logits after each of its tokens, in padded blocks of `LOGITS_BLOCK` rows."""
+
+    def compile_in(self, pool: Executor, rows: int, length: int) -> int:
+        """Starts to compile the programs for inputs of this shape. Returns the width of the logits."""
 
     def valid_prefix(self, num_cached: int, length: int) -> int:
         """How many of the `num_cached` tokens in a slot are still valid, now that the sequence is `length` long.

@@ -1,6 +1,7 @@
 """Samples each row's next token on the device. Settings are passed as arrays, so changing them never recompiles."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from easylaunch.build.compiling import Compiler, Program
+from easylaunch.generation.runner import LOGITS_BLOCK
 from easylaunch.generation.settings import MOST_LOGPROBS, Sampling
 
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -119,13 +121,29 @@ def _pick(batch: dict[str, Array], seen: Array) -> tuple[Any, Array]:
     return (tokens, token_logprobs, *likeliest), seen.at[slots, tokens].add(2, mode="drop")
 
 
+def _report(batch: dict[str, Array]) -> Any:
+    logprobs = jax.nn.log_softmax(batch["logits"])
+    token_logprobs = jnp.take_along_axis(logprobs, batch["tokens"][:, None], 1)[:, 0]
+    return batch["tokens"], token_logprobs, *lax.top_k(logprobs, min(MOST_LOGPROBS, logprobs.shape[1]))
+
+
+def _picks(found: Any, counts: Sequence[int]) -> list[Pick]:
+    """A pick for each of the first rows, with `counts[row]` of the likeliest tokens."""
+    tokens, token_logprobs, values, ids = (np.asarray(array).tolist() for array in found)
+    return [
+        Pick(tokens[row], token_logprobs[row], list(zip(ids[row][:count], values[row], strict=False)))
+        for row, count in enumerate(counts)
+    ]
+
+
 class Sampler:
     """Samples tokens, and keeps each slot's token counts for the penalties. Only ids below `size` are picked."""
 
     def __init__(self, compiler: Compiler, slots: int, size: int) -> None:
-        replicated = NamedSharding(compiler.mesh, PartitionSpec())
+        self._replicated = replicated = NamedSharding(compiler.mesh, PartitionSpec())
         program = partial(Program, compiler, donate_argnums=1, out_shardings=replicated)
         self._pick = program(_pick)
+        self._report = Program(compiler, _report, out_shardings=replicated)
         self._begin = program(lambda row, seen: seen.at[row["slot"]].set(row["seen"]))
         self._slots, self._size = slots, size
         self._empty = partial(jnp.zeros, (slots, size), jnp.int32, device=replicated)
@@ -140,6 +158,19 @@ class Sampler:
 
     def __call__(self, logits: Array, rows: Sequence[tuple[int, Sampling, np.random.Generator]]) -> list[Pick]:
         """Samples a token for each (slot, settings, random generator) in `rows`. Further `logits` rows are padding."""
+        found, self._seen = self._pick(self._batch(logits, rows), self._seen)
+        return _picks(found, [sampling.logprobs or 0 for _, sampling, _ in rows])
+
+    def compile_in(self, pool: Executor, rows: int, width: int) -> None:
+        """Starts to compile the programs for so many rows of logits."""
+
+        def logits(rows: int) -> Any:
+            return jax.ShapeDtypeStruct((rows, width), jnp.float32, sharding=self._replicated)
+
+        self._pick.compile_in(pool, self._batch(logits(rows), []), self._empty())
+        self._report.compile_in(pool, {"logits": logits(LOGITS_BLOCK), "tokens": np.zeros(LOGITS_BLOCK, np.int32)})
+
+    def _batch(self, logits: Array, rows: Sequence[tuple[int, Sampling, np.random.Generator]]) -> dict[str, Any]:
         slots = np.full(len(logits), self._slots, np.int32)
         keys = np.zeros((len(logits), 2), np.uint32)
         settings = np.tile(np.array([getattr(Sampling, name) for name in _SETTINGS], np.float32), (len(logits), 1))
@@ -148,11 +179,13 @@ class Sampler:
             keys[row] = rng.integers(2**32, size=2)
             settings[row] = [min(getattr(sampling, name), 1e30) for name in _SETTINGS]
         reports = np.bool_(any(sampling.logprobs for _, sampling, _ in rows))
-        batch = {"logits": logits, "slots": slots, "keys": keys, "settings": settings, "reports": reports}
-        found, self._seen = self._pick(batch, self._seen)
-        tokens, token_logprobs, values, ids = (np.asarray(array).tolist() for array in found)
-        picks = []
-        for row, (_, sampling, _) in enumerate(rows):
-            likeliest = list(zip(ids[row], values[row], strict=True))
-            picks.append(Pick(tokens[row], token_logprobs[row], likeliest[: sampling.logprobs or 0]))
+        return {"logits": logits, "slots": slots, "keys": keys, "settings": settings, "reports": reports}
+
+    def report(self, blocks: Iterable[Any], tokens: Sequence[int], count: int) -> list[Pick]:
+        """The log-probability of each of `tokens` by its row of the blocks of logits, with `count` of the likeliest."""
+        picks: list[Pick] = []
+        for logits in blocks:
+            own = tokens[len(picks) : len(picks) + len(logits)]
+            padded = np.pad(np.array(own, np.int32), (0, len(logits) - len(own)))
+            picks += _picks(self._report({"logits": logits, "tokens": padded}), [count] * len(own))
         return picks

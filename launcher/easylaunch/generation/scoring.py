@@ -17,6 +17,7 @@ from easylaunch.data.chat.messages import are_messages, messages, shown
 from easylaunch.data.chat.packing import pack, packed_batch
 from easylaunch.data.fields import Findings
 from easylaunch.errors import ConfigError, UsageError
+from easylaunch.generation.likelihood import EFFICIENT_ROW
 from easylaunch.generation.prompts import PromptDefaults
 from easylaunch.generation.runner import bucket
 from easylaunch.hub.pretrained import PretrainedRun
@@ -28,7 +29,6 @@ from easylaunch.parallel.feed import Feed
 from easylaunch.parallel.microbatches import batch_devices
 
 Text = str | Sequence[dict[str, Any]]
-_SHORTEST_ROW = {"cpu": 256, "gpu": 8192, "tpu": 8192}
 
 
 class Scorer:
@@ -48,7 +48,7 @@ class Scorer:
         chat = ChatEncoder(tokenizer, tokenizer.chat_template or raw, parse=defaults.parse)
         self._chat = chat.with_kwargs(defaults.template_kwargs or {}, "The model")
         self._feed = Feed(compiler.mesh, batch_devices(compiler.mesh))
-        self._shortest_row = _SHORTEST_ROW[compiler.mesh.devices.flat[0].platform]
+        self._shortest_row = EFFICIENT_ROW[compiler.mesh.devices.flat[0].platform]
         self._program = forward_program(compiler, context.layout, token_scores, 1)
 
     def score(self, text: Text, tools: list[Any] | None = None) -> np.ndarray:

@@ -31,6 +31,8 @@ class ChatPrompt(NamedTuple):
     images: Sequence[Any] = ()
     tools: list[Any] | None = None
     template_kwargs: Mapping[str, Any] | None = None
+    one_call: bool = False
+    """Whether the reply ends with its first tool call."""
 
 
 @dataclass(frozen=True, kw_only=True)

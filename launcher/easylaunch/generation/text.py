@@ -1,14 +1,15 @@
 """Streaming detokenization, which emits only whole characters and never part of a stop string."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import Literal, NamedTuple
+from functools import cache, cached_property, partial
+from typing import Any, Literal, NamedTuple
 
 from easylaunch.data.text.tokenizer import Tokenizer, byte_letters
+from easylaunch.generation.reply_parser import ToolCall
 
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "tool_calls"]
 
 
 class ReplyToken(NamedTuple):
@@ -20,11 +21,14 @@ class ReplyToken(NamedTuple):
     logprob: float
     likeliest: list[tuple[int, float]]
     finish_reason: Finish | None
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
 
 
 @dataclass(frozen=True)
 class Reply:
     text: str
+    """The answer, without the reasoning and the tool calls."""
     ids: list[int]
     """Every generated token id, including those of a stop token or stop string."""
     finish_reason: Finish
@@ -32,6 +36,15 @@ class Reply:
     logprobs: list[float] | None = None
     """The log-probability of each id, if `logprobs` was set."""
     top_logprobs: list[list[tuple[int, float]]] | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a turn to append to the conversation."""
+        calls = [call.as_openai() for call in self.tool_calls or ()]
+        parts = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: part for key, part in parts.items() if part}
 
     def __str__(self) -> str:
         return self.text
@@ -46,6 +59,8 @@ def joined(tokens: Sequence[ReplyToken], prompt_tokens: int, with_logprobs: bool
         prompt_tokens=prompt_tokens,
         logprobs=[one.logprob for one in tokens] if with_logprobs else None,
         top_logprobs=[one.likeliest for one in tokens] if with_logprobs else None,
+        reasoning="".join(one.reasoning for one in tokens) or None,
+        tool_calls=[call for one in tokens for call in one.tool_calls] or None,
     )
 
 
@@ -59,9 +74,9 @@ class Detokenizer:
         self._special = set(self.special.values())
         self.bytes_of = cache(self._bytes_of)
 
-    def text(self, ids: Iterable[int]) -> str:
-        """Decodes `ids`, leaving out special tokens."""
-        return self._tokenizer.decode([one for one in ids if one not in self._special])
+    def text(self, ids: Iterable[int], kept: Collection[int] = ()) -> str:
+        """Decodes `ids`, leaving out the special tokens that are not `kept`."""
+        return self._tokenizer.decode([one for one in ids if one not in self._special or one in kept])
 
     @cached_property
     def _letters(self) -> dict[str, int]:
@@ -96,11 +111,14 @@ def byte_lengths(tokenizer: Tokenizer, ids: Sequence[int]) -> list[int]:
 class StreamDecoder:
     """Decodes one reply, token by token.
 
-    `before` holds the prompt's last tokens, which can affect how the reply's first token is decoded.
+    `before` holds the prompt's last tokens, which can affect how the reply's first token is decoded. `kept` are
+    the special tokens to spell out.
     """
 
-    def __init__(self, detokenizer: Detokenizer, before: Sequence[int], stops: Sequence[str]) -> None:
-        self._detokenizer, self.stops = detokenizer, stops
+    def __init__(
+        self, detokenizer: Detokenizer, before: Sequence[int], stops: Sequence[str], kept: Collection[int] = ()
+    ) -> None:
+        self._decode, self.stops = partial(detokenizer.text, kept=kept), stops
         while detokenizer.text(before).startswith("\ufffd"):  # Half a character can spoil the bytes that follow it.
             before = before[1:]
         self._recent = list(before)
@@ -114,8 +132,8 @@ class StreamDecoder:
         """Adds a token, and returns the new text that later tokens can no longer change."""
         if token is not None:
             self._recent.append(token)
-        known = self._detokenizer.text(self._recent[: self._read])
-        whole = self._detokenizer.text(self._recent)
+        known = self._decode(self._recent[: self._read])
+        whole = self._decode(self._recent)
         if len(whole) > len(known) and (is_last or not whole.endswith("\ufffd")):
             self._withheld += whole[len(known) :]
             self._recent = self._recent[self._read :]

@@ -32,6 +32,7 @@ from easylaunch.models.registry import restore_family
 from easylaunch.models.settings import KINDS, LanguageNetwork, Lora, Network, VisionLanguage, model_name
 from easylaunch.models.settings.score_head import SCORE
 from easylaunch.runs.folder import BASE_LINKS, CHECKPOINTS, CONFIG, TOKENIZER, UNTRAINED, RunFolder
+from easylaunch.runs.record import RunRecord
 
 if TYPE_CHECKING:
     from easylaunch.hub.tensors import Tensors
@@ -168,6 +169,15 @@ def reference_to(base: Pretrained, earlier: dict[str, Any] | None) -> dict[str, 
         return {key: value for key, value in earlier.items() if key not in ("links", "same_tokenizer")}
     place = {"name": base.name, "revision": base.revision, "folders": base.folders()}
     return place | {"digest": base.digest, "generation": base.generation()}
+
+
+def trained_generation(record: RunRecord) -> dict[str, Any]:
+    """A run's generation config: its base model's, with the trained chat template's end of turn as a stop token."""
+    base = record.base or {}
+    ending = record.end_of_turn
+    inherited = base.get("generation", {}).items()
+    config = {key: value for key, value in inherited if base["same_tokenizer"] or not key.endswith("_token_id")}
+    return config | {"eos_token_id": stop_ids(config, ending if isinstance(ending, int) else None)}
 
 
 def stop_ids(generation: dict[str, Any], another: int | None) -> list[int]:
@@ -456,12 +466,7 @@ class PretrainedRun:
         return [self.checkpoint.folder.real_location, *(self.base_model_ref["folders"] if self.needs_base else ())]
 
     def generation(self) -> dict[str, Any]:
-        """The base model's generation config, with the trained chat template's end-of-turn token as a stop token."""
-        base = self.record.base or {}
-        ending = self.record.end_of_turn
-        inherited = base.get("generation", {}).items()
-        config = {key: value for key, value in inherited if base["same_tokenizer"] or not key.endswith("_token_id")}
-        return config | {"eos_token_id": stop_ids(config, ending if isinstance(ending, int) else None)}
+        return trained_generation(self.record)
 
     def tensors(self) -> "Tensors":
         from easylaunch.hub.checkpoint import base_tensors, merged_tensors

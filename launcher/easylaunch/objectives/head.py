@@ -29,6 +29,7 @@ from easylaunch.parallel.activations import (
 )
 from easylaunch_kernels import CrossEntropy, cross_entropy, token_log_probs
 from easylaunch_kernels.divergence import Criterion, Divergence, Head, divergence
+from easylaunch_kernels.loss import log_probs_of_choices
 
 
 def log_probs(model: Any, batch: dict[str, Array], temperature: float = 1.0) -> Array:
@@ -42,6 +43,18 @@ def log_probs(model: Any, batch: dict[str, Array], temperature: float = 1.0) -> 
         return token_log_probs(head.hidden, head.matrix, targets, mask=mask if skips else None, **options) * mask
 
     return _on_shards(shard, [_head(model, batch)], batch)
+
+
+def choice_log_probs(model: Any, batch: dict[str, Array]) -> tuple[Array, Array]:
+    """The log-probabilities of batch["choices"], [rows, length, choices], and the likeliest ids, within the mask."""
+    if not _has_head(model):
+        logits = _logits(model, batch)
+        return jnp.take_along_axis(jax.nn.log_softmax(logits), batch["choices"], -1), logits.argmax(-1)
+
+    def shard(head: Head, choices: Array, mask: Array, skips: bool) -> tuple[Array, Array]:
+        return log_probs_of_choices(head.hidden, head.matrix, choices, mask, soft_cap=head.soft_cap, sparse=skips)
+
+    return _on_shards(shard, [_head(model, batch)], batch | {"targets": batch["choices"]})
 
 
 def summed_cross_entropy(model: Any, batch: dict[str, Array], z_loss: float, sparse: bool) -> CrossEntropy:
@@ -112,7 +125,7 @@ def check_width(model: Any, batch: dict[str, Array], vocab_size: int) -> None:
 
 
 def logits_at(model: Any, batch: dict[str, Array], index: Array) -> Array:
-    """The next-token logits at position `index`, [rows, vocabulary]."""
+    """The next-token logits at the position or positions `index`, [rows, *index.shape, vocabulary]."""
     if not _has_head(model):
         return _call(model, batch)[:, index].astype(jnp.float32)
     hidden = _call(model.hidden_states, batch)[:, index]
@@ -155,7 +168,7 @@ def _head(model: Any, batch: dict[str, Array]) -> Head:
 
 def _on_shards(shard: Callable[..., Any], heads: list[Head], batch: dict[str, Array]) -> Any:
     """Runs `shard` on each device's own tokens, so that an output matrix is gathered once, not once per chunk."""
-    count, length = batch["targets"].shape
+    count, length = batch["mask"].shape
     rows = PartitionSpec(usable(ROWS, count), usable(TOKENS, length))
     # Devices may skip different chunks only if computing a chunk needs no communication between them.
     skips = all(axis in axes_in(rows) or not usable(axis) for axis in (*ROWS, TOKENS, FEATURES))

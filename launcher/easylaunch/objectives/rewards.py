@@ -43,7 +43,7 @@ def _name_of(reward: Any) -> str:
     return str(getattr(getattr(reward, "func", reward), "__name__", type(reward).__name__))
 
 
-def _names(rewards: Sequence[Any]) -> Iterator[str]:
+def reward_names(rewards: Sequence[Any]) -> Iterator[str]:
     """A distinct name for each reward, to go into metrics."""
     seen = collections.Counter[str]()
     for reward in rewards:
@@ -75,8 +75,8 @@ async def _awaited(result: Awaitable[Any]) -> Any:
 
 
 class RewardFunction:
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self._subject, self._function = f"objective.rewards: {name}", function
+    def __init__(self, subject: str, function: Callable[..., Any]) -> None:
+        self._subject, self._function = subject, function
         self._parameters = inspect.signature(function).parameters.values()
 
     def start(self, answered: Answered, extras: Mapping[str, Any]) -> Callable[[], list[float]]:
@@ -155,18 +155,25 @@ class Rewards:
     """Each process calls the functions on its own share of the groups. Async functions run at the same time."""
 
     def __init__(
-        self, rewards: Sequence[Any], weights: Sequence[float], models: Mapping[str, RewardModel], hosts: Hosts
+        self,
+        rewards: Sequence[Any],
+        weights: Sequence[float],
+        models: Mapping[str, RewardModel],
+        hosts: Hosts,
+        key: str = "objective.rewards",
     ) -> None:
-        named = dict(zip(_names(rewards), rewards, strict=True))
+        named = dict(zip(reward_names(rewards), rewards, strict=True))
         self._weights = dict(zip(named, weights or [1.0] * len(named), strict=True))
         self._models = {name: models[model] for name, one in named.items() if (model := model_named(one))}
         self._functions = {
-            name: RewardFunction(name, _function_of(one)) for name, one in named.items() if name not in self._models
+            name: RewardFunction(f"{key}: {name}", _function_of(one))
+            for name, one in named.items()
+            if name not in self._models
         }
         self._hosts = hosts
 
-    def __call__(self, groups: Sequence[ReplyGroup], progress: Progress) -> tuple[np.ndarray, Sums]:
-        """The weighted sums of the rewards as [groups, replies], with NaN where all are None; and their metrics."""
+    def by_name(self, groups: Sequence[ReplyGroup], progress: Progress) -> tuple[dict[str, np.ndarray], Sums]:
+        """Each function's reward for each reply, with NaN for None; and the metrics that the functions logged."""
         logged: list[tuple[str, float]] = []
         extras = {"trainer_state": progress, "log_metric": lambda name, value: logged.append((str(name), float(value)))}
         own = _answered(
@@ -177,16 +184,21 @@ class Rewards:
         shares = self._hosts.all_gather_object("rewards", [{name: wait() for name, wait in started.items()}, logged])
         for name in self._functions:
             by_name[name] = np.concatenate([rewards.get(name, []) for rewards, _ in shares])
+        sums: Sums = {}
+        for name, value in (pair for _, pairs in shares for pair in pairs):
+            total, number = sums.get(f"logged/{name}", (0, 0))
+            sums[f"logged/{name}"] = total + value, number + 1
+        return by_name, sums
 
+    def __call__(self, groups: Sequence[ReplyGroup], progress: Progress) -> tuple[np.ndarray, Sums]:
+        """The weighted sums of the rewards as [groups, replies], with NaN where all are None; and their metrics."""
+        by_name, logged = self.by_name(groups, progress)
         weighted = np.stack([weight * by_name[name] for name, weight in self._weights.items()])
         is_scored = ~np.isnan(weighted).all(0)
         count = int(is_scored.sum())
         sums: Sums = {"reward": (np.nansum(weighted), count)}
         sums |= {f"reward/{name}": (np.nansum(row), count) for name, row in zip(self._weights, weighted, strict=True)}
-        for name, value in (pair for _, pairs in shares for pair in pairs):
-            total, number = sums.get(f"logged/{name}", (0, 0))
-            sums[f"logged/{name}"] = total + value, number + 1
-        return np.where(is_scored, np.nansum(weighted, 0), np.nan).reshape(len(groups), -1), sums
+        return np.where(is_scored, np.nansum(weighted, 0), np.nan).reshape(len(groups), -1), sums | logged
 
 
 def _answered(groups: Sequence[ReplyGroup]) -> Answered:

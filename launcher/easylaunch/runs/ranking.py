@@ -30,10 +30,14 @@ def with_evaluation(record: RunRecord, digest: str, from_step: int, has_changed:
 
 def usual_mode(metric: str) -> str | None:
     """Gives "min" or "max", if the metric's name tells which is better."""
-    name = "/".join(metric.split("/")[:2])  # A third part names a source or an evaluation set.
-    if re.search("loss|perplexity|bits_per_byte", name):
-        return "min"
-    return "max" if re.search("accuracy|reward|margin", name) else None
+    # A third part is a task's metric or a function, or else it names a source or an evaluation set.
+    parts = metric.split("/")
+    for name in ("/".join(parts[:2]), *parts[2:3]):
+        if re.search("loss|perplexity|bits_per_byte", name):
+            return "min"
+        if re.search(r"accuracy|reward|margin|^(acc|f1|mcc|bleu|chrf|rouge|exact_match|final_number|pattern)", name):
+            return "max"
+    return None
 
 
 @dataclass

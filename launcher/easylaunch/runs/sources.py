@@ -7,6 +7,7 @@ from typing import Any
 
 from easylaunch.config import modules
 from easylaunch.config.code import installed_classes, recipes_of, users_files
+from easylaunch.config.functions import is_task_file
 from easylaunch.config.merge import Resolved
 from easylaunch.config.units import shown_path
 from easylaunch.runs import trust
@@ -34,7 +35,8 @@ class Sources:
             self._add(*origin)
         self.contents = {name: Path(file).read_bytes() for file, name in self.names.items()}
         # Resolving the config has run them, so their copies need no --trust-code.
-        trust.remember([*self.contents.values(), *(name.encode() for name in installed_classes(resolved))])
+        by_name = [*installed_classes(resolved), *filter(is_task_file, resolved.config.eval.tasks)]
+        trust.remember([*self.contents.values(), *(name.encode() for name in by_name)])
 
     def _add(self, main: str, root: str) -> None:
         inside = Path(root).is_relative_to(self.folder.path / SOURCES)

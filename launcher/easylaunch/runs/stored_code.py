@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from easylaunch.config import modules
-from easylaunch.config.functions import FUNCTION_KEYS, names_function
+from easylaunch.config.functions import FUNCTION_KEYS, is_task_file, names_function
 from easylaunch.config.layers import Entry, Key
 from easylaunch.config.units import shown_path
 from easylaunch.config.values import OBJECT
@@ -25,7 +25,7 @@ class Reference(NamedTuple):
     place: str
     """A file or a module."""
     class_name: str | None = None
-    """The name of the class or function, or None for a recipe."""
+    """The name of the class or function, or None for a recipe or a task's file."""
 
 
 def _names_class(value: Any) -> bool:
@@ -33,13 +33,15 @@ def _names_class(value: Any) -> bool:
 
 
 def code_references(entry: Entry, key: Key = ()) -> Iterator[Reference]:
-    """The classes that `type` keys name, the functions that other keys do, and the recipes that hold Python objects."""
+    """The classes, functions and task files that keys name, and the recipes that hold Python objects."""
     table = entry.table or {}
     if OBJECT in table and "recipe" in table:
         yield Reference(key, str(table["recipe"].value))
     for name, inner in table.items():
+        values = inner.value if isinstance(inner.value, list) else [inner.value]
+        if name == "tasks":
+            yield from (Reference((*key, name), file) for file in filter(is_task_file, values))
         if name == "type" or name in FUNCTION_KEYS:
-            values = inner.value if isinstance(inner.value, list) else [inner.value]
             names = filter(_names_class if name == "type" else names_function, values)
             yield from (Reference((*key, name), *value.rsplit(":", 1)) for value in names)
         yield from code_references(inner, (*key, name))
@@ -54,10 +56,13 @@ class StoredCode:
         self._files: list[Path] = []
         """The referenced files that are in sources/."""
         self._installed: list[str] = []
+        """Code that is trusted by its name: installed classes, and task files by their absolute path."""
         self._elsewhere: list[str] = []
         """Code outside sources/. A hash cannot vouch for it, since it could import any file next to it."""
         for _, place, class_name in references:
-            if class_name is None or place.endswith(".py"):
+            if is_task_file(place) and os.path.isabs(place):
+                self._installed.append(place)
+            elif class_name is None or place.endswith(".py"):
                 self._add_file(place)
             else:
                 self._add_module(place, class_name)

@@ -12,6 +12,7 @@ from easylaunch.data.mixture.settings import Mix
 from easylaunch.data.settings import (
     BYTES_SIZE,
     Chat,
+    Examples,
     Files,
     ImagePairs,
     Labelled,
@@ -30,8 +31,9 @@ from easylaunch.optim.schedulers import WSD, Constant, Cosine, Linear, Sqrt
 from easylaunch.parallel.settings import Mesh
 from easylaunch.reporting.settings import Logging
 from easylaunch.schema import pairing
+from easylaunch.schema.evaluation import Eval
 from easylaunch.schema.submit import SSH, Kubernetes, Local, Slurm, TpuVm
-from easylaunch.schema.training import EMA, EarlyStopping, Eval, Samples, Train
+from easylaunch.schema.training import EMA, EarlyStopping, Samples, Train
 
 MODELS = Kinds(KINDS)
 OPTIMIZERS = Kinds(
@@ -135,10 +137,14 @@ class Config(Settings):
                 found[name] = with_value(found[name], ("eval_split",), None)
         return found
 
+    def reads_data(self, training: bool) -> bool:
+        """False for an evaluation on eval.sets or eval.tasks alone."""
+        return training or not (self.eval.sets or self.eval.tasks) or getattr(self.data, "evaluates", True)
+
     def check_data(self, training: bool) -> None:
         """Finds missing files before anything slow starts."""
-        has_only_sets = self.eval.sets and not training and not self.data.evaluates
-        if hasattr(self.data, "check") and not has_only_sets:
+        self.eval.check_tasks()
+        if hasattr(self.data, "check") and self.reads_data(training):
             self.data.check(training=training)
         for name, settings in self.evaluation_sets().items():
             with naming(f"eval.sets.{name}"):
@@ -161,6 +167,7 @@ class Config(Settings):
         yield from self._image_problems()
         if self.eval.sets and not isinstance(self.data, Files | Mix):
             yield "eval.sets needs data that is read from files. Remove it, or change data.type."
+        yield from self._scoring_problems()
         for name in self.eval.sets.keys() & sources.keys():
             yield f"eval.sets and data.sources both have the name {name}, which goes into metrics. Rename one."
         if isinstance(self.model, Mamba | RWKV) and self.mesh.sequence != 1:
@@ -179,8 +186,24 @@ class Config(Settings):
         if getattr(self.model, "learned_positions", False):
             length = getattr(self.data, "seq_len", 0)
             longest = getattr(self.model, "max_position_embeddings", None)
-            if longest and length != "auto" and length > longest:
-                yield f"data.seq_len {length} is past the model's {longest} learned positions. Lower it."
+            for key, value in {"data.seq_len": length, "eval.max_length": self.eval.max_length or 0}.items():
+                if longest and value != "auto" and value > longest:
+                    yield f"{key} {value} is past the model's {longest} learned positions. Lower it."
+
+    def _scoring_problems(self) -> Iterator[str]:
+        """Checks eval.tasks and eval.metrics against the model and the data."""
+        has_no_text = isinstance(self.model, ImageTransformer) or isinstance(self.objective, Reward | Classify)
+        for key in ("tasks", "metrics"):
+            if getattr(self.eval, key) and (has_no_text or getattr(self.model, "labels", None)):
+                yield f"eval.{key} needs a model that generates text, and this one does not. Remove it."
+        if not self.eval.metrics:
+            return
+        if not isinstance(self.data, Examples):
+            yield "eval.metrics needs prompts to reply to: data.type chat, preference, unpaired or prompts, in no mix."
+        elif not self.evaluates:
+            yield "eval.metrics needs held-out prompts. Set data.eval_path or data.eval_fraction."
+        elif self.data.streaming and self.data.eval_fraction:
+            yield "eval.metrics cannot use a stream's data.eval_fraction. Set data.eval_path instead."
 
     def _image_problems(self) -> Iterator[str]:
         """Checks that the built-in image model, data and objective are combined with no other built-in type."""
@@ -221,7 +244,10 @@ class Config(Settings):
         if self.evaluates:
             return
         is_ranked = self.checkpoint.keep_best and self.checkpoint.best_metric.startswith("eval/")
-        keys = ["checkpoint.keep_best"] if is_ranked else []
-        keys += [f"hooks.{name}" for name, hook in self.hooks.items() if isinstance(hook, EarlyStopping)]
-        for key in keys:
-            yield f"{key} needs evaluation data. Set data.eval_path or data.eval_fraction."
+        watched = {"checkpoint.keep_best": self.checkpoint.best_metric} if is_ranked else {}
+        watched |= {f"hooks.{name}": one.metric for name, one in self.hooks.items() if isinstance(one, EarlyStopping)}
+        for key, metric in watched.items():
+            if not self.eval.tasks:
+                yield f"{key} needs evaluation data. Set data.eval_path or data.eval_fraction."
+            elif metric == "eval/loss":
+                yield f"{key} watches eval/loss, which needs evaluation data. Name a metric such as eval/TASK/acc."

@@ -163,6 +163,8 @@ def _components(saved: Entry) -> Iterator[tuple[Key, dict[str, Entry], Kinds]]:
 
 def _with_stand_ins(saved: Entry, needed: Collection[str], layers: list[Entry]) -> Entry:
     """Puts stand-ins in place of user code in the sections not `needed`, and of any class that `layers` replace."""
+    if "eval" not in needed and "eval" in saved.value and any(code_references(saved.value["eval"])):
+        del saved.value["eval"]
     for key, parent, kinds in list(_components(saved)):
         section = parent[key[-1]]
         references = [reference.key for reference in code_references(section)]

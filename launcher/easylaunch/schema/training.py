@@ -1,4 +1,4 @@
-"""The settings of the loop, of evaluation and of the built-in hooks."""
+"""The settings of the loop and of the built-in hooks."""
 
 import collections
 import re
@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from easylaunch.config.fields import Bounds, Convert, Execution, OneOf, Settings, Tunable, Verbatim
 from easylaunch.config.units import Count, Duration, NonNegative, PathText, Pattern, ShareBelowOne, Size, TokenCount
 from easylaunch.data.batch_sizes import BatchSizes
-from easylaunch.data.settings import Location
 
 if TYPE_CHECKING:
     from easylaunch.context import Context
@@ -92,29 +91,13 @@ class Train(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Eval(Settings):
-    """Evaluation on the held-out data. It always runs at the end."""
-
-    every: Count | None = None
-    """Steps between evaluations."""
-    max_batches: Count | None = None
-    """Evaluate only a sample of this many batches, the same each time. By default, all of the data."""
-    sets: dict[str, Location | tuple[Location, ...]] = field(default_factory=dict)
-    """More evaluation data, by name: wiki=wiki.jsonl. Each is read as data.eval_path is, and gives eval/loss/NAME."""
-
-    def problems(self) -> Iterator[str]:
-        for name in [name for name in self.sets if not re.fullmatch(r"[\w-]+", name)]:
-            yield f"sets has the name {name!r}, which goes into metrics. Use letters, digits, - and _."
-
-
-@dataclass(frozen=True, kw_only=True)
 class EarlyStopping(Settings):
     """Ends the run when an evaluation metric has stopped improving."""
 
     metric: str = "eval/loss"
     """The metric to watch."""
-    mode: Literal["min", "max"] = "min"
-    """Whether lower or higher is better."""
+    mode: Literal["auto", "min", "max"] = "auto"
+    """Whether lower or higher is better. auto goes by the metric's name, and otherwise takes min."""
     patience: Count = 3
     """Evaluations in a row without an improvement that end the run."""
     min_delta: NonNegative = 0.0

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from easylaunch.generation.generator import Generator
-from easylaunch.serving.answers import ChatAnswer, TextAnswer
+from easylaunch.serving.answers import ChatAnswer, EchoAnswer, TextAnswer
 from easylaunch.serving.exchange import Exchange, requests_for
 from easylaunch.serving.metrics import Metrics
 from easylaunch.serving.protocol import Chat, Completion, Refusal, parse
@@ -105,7 +105,8 @@ def create_app(
 
     @guarded.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await generate(parse(Completion, await _read_body(request, max_body)), TextAnswer)
+        body = parse(Completion, await _read_body(request, max_body))
+        return await generate(body, EchoAnswer if body.echo else TextAnswer)
 
     @guarded.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -121,6 +122,7 @@ def create_app(
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")
+    @app.head("/health")
     async def health() -> dict[str, str]:
         check_alive()
         return {"status": "ok"}

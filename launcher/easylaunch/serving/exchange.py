@@ -24,9 +24,11 @@ def requests_for(body: Chat | Completion, generator: Generator) -> list[Request]
     is_chat = isinstance(body, Chat)
     param = "messages" if is_chat else "prompt"
     default = generator.generation.get("max_new_tokens") or (generator.context if is_chat else _COMPLETION_TOKENS)
+    # A request for no tokens gets one, which the answer leaves out.
+    limit = 1 if body.token_limit == 0 else body.token_limit or default
     requests = []
     try:
-        sampling = sampling_for(generator.generation, body.options() | {"max_tokens": body.token_limit or default})
+        sampling = sampling_for(generator.generation, body.options() | {"max_tokens": limit})
         prompts = [generator.encode(prompt, param) for prompt in body.prompts()]
         for prompt in prompts:
             if len(prompt.ids) + (body.token_limit or 1) > generator.context:
@@ -36,6 +38,9 @@ def requests_for(body: Chat | Completion, generator: Generator) -> list[Request]
             requests += [generator.request(prompt, sampling, param, choice) for choice in range(body.n or 1)]
     except UsageError as error:
         raise Refusal(400, str(error), param) from None
+    if isinstance(body, Completion) and body.echo and body.logprobs is not None:
+        for request in requests:
+            request.prompt_picks = []
     return requests
 
 

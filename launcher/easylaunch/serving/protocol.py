@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from easylaunch.config.fields import fields_of
 from easylaunch.generation.settings import MOST_LOGPROBS, ChatPrompt, Sampling
@@ -11,11 +11,18 @@ from easylaunch.generation.settings import MOST_LOGPROBS, ChatPrompt, Sampling
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 _TYPES = {429: "rate_limit_error", 500: "server_error"}
 
-Count = Annotated[int, Field(ge=1)]
+
+def _whole_number(value: Any) -> Any:
+    """JSON has one type of number, and some clients write 4 as 4.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Integer = Annotated[int, BeforeValidator(_whole_number)]
+Count = Annotated[Integer, Field(ge=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Logprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
-Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Logprobs = Annotated[Integer, Field(ge=0, le=MOST_LOGPROBS)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
 class Refusal(Exception):
@@ -48,7 +55,7 @@ class BaseRequest(BaseModel):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     user: str | None = None
@@ -57,7 +64,8 @@ class BaseRequest(BaseModel):
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
     # Extensions to OpenAI's API.
-    top_k: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    top_k: Annotated[Integer, Field(ge=-1, lt=2**31)] | None = None
+    """-1 is all tokens, as in vLLM."""
     min_p: Fraction | None = None
     repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
 
@@ -68,6 +76,10 @@ class BaseRequest(BaseModel):
     def options(self) -> dict[str, Any]:
         """The request's sampling options, under the field names of `Sampling`."""
         shared = {key: getattr(self, key) for key in fields_of(Sampling).keys() & type(self).model_fields}
+        if self.stop is not None:
+            shared["stop"] = [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop) if text]
+        if self.top_k == -1:  # It asks for no filter, and so must not switch sampling on.
+            shared["top_k"] = 0 if self.temperature is not None else None
         return shared | {"max_tokens": self.token_limit, "beams": 1}
 
     def check(self) -> None:
@@ -82,10 +94,17 @@ class BaseRequest(BaseModel):
 
 
 class Completion(BaseRequest):
-    harmless: ClassVar = BaseRequest.harmless | {"best_of": (1,), "echo": (False,), "suffix": ("",)}
+    harmless: ClassVar = BaseRequest.harmless | {"best_of": (1,), "suffix": ("",)}
 
     prompt: str | Annotated[list[Any], Field(min_length=1)]
+    max_tokens: Annotated[Integer, Field(ge=0)] | None = None
     logprobs: Logprobs | None = None
+    echo: bool | None = None
+
+    def check(self) -> None:
+        super().check()
+        if self.max_tokens == 0 and not self.echo:
+            raise Refusal(400, "max_tokens is 0, which leaves nothing to return. Raise it, or set echo.", "max_tokens")
 
     def prompts(self) -> list[Any]:
         prompts = [self.prompt] if isinstance(self.prompt, str) or type(self.prompt[0]) is int else self.prompt
@@ -98,21 +117,22 @@ class Chat(BaseRequest):
     harmless: ClassVar = BaseRequest.harmless | {
         "functions": ([],),
         "modalities": (["text"],),
-        "parallel_tool_calls": (True, False),
         "response_format": ({"type": "text"},),
         "service_tier": ("auto", "default"),
         "store": (False,),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
     }
 
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: Logprobs | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None  # As in vLLM.
 
     def prompts(self) -> list[Any]:
-        return [ChatPrompt(self.messages, template_kwargs=self.chat_template_kwargs)]
+        tools = None if self.tool_choice == "none" else self.tools
+        return [ChatPrompt(self.messages, (), tools, self.chat_template_kwargs, self.parallel_tool_calls is False)]
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
@@ -123,6 +143,12 @@ class Chat(BaseRequest):
             raise Refusal(400, "top_logprobs needs logprobs. Set that to true.", "top_logprobs")
         if not all(isinstance(message.get("role"), str) for message in self.messages):
             raise Refusal(400, "Each of the messages needs a role.", "messages")
+        if self.tool_choice not in (None, "auto", "none"):
+            fault = 'This server cannot force a call. Set tool_choice to "auto" or "none".'
+            raise Refusal(400, fault, "tool_choice", "unsupported_parameter")
+        for tool in self.tools or ():
+            if not isinstance(tool.get("function"), dict) or not isinstance(tool["function"].get("name"), str):
+                raise Refusal(400, 'Each tool must be {"type": "function", "function": {"name": ...}}.', "tools")
 
 
 Kind = TypeVar("Kind", bound=BaseRequest)

@@ -1,11 +1,11 @@
-"""Evaluation: the objective's sums and counts over the held-out rows, divided once at the end."""
+"""Evaluation: the objective's sums and counts over the held-out rows, and then the scores of tasks and replies."""
 
 import collections
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -18,6 +18,9 @@ from easylaunch.data.batches import evaluation_batches
 from easylaunch.data.rows import Data, Rows, sampled_digest
 from easylaunch.data.text.tokenizer import Tokenizer
 from easylaunch.data.text.vocabulary import is_tokenizer_known
+from easylaunch.evaluation.live import Stopped
+from easylaunch.evaluation.replies import ReplyScores
+from easylaunch.evaluation.tasks import TaskScores
 from easylaunch.generation.text import byte_lengths
 from easylaunch.models.layout import Layout, Weights, shardings
 from easylaunch.models.reports import metrics as layer_metrics
@@ -29,6 +32,15 @@ from easylaunch.runs.folder import RunFolder
 from easylaunch.training.preparation import Preparation
 from easylaunch.training.rollouts import Rollouts
 from easylaunch.training.run import RUN_AHEAD
+
+
+class Scores(Protocol):
+    """Metrics that come from the model's answers rather than from the objective."""
+
+    @property
+    def identity(self) -> Any: ...
+
+    def __call__(self, weights: Weights, step: int, should_stop: Callable[[], Any]) -> dict[str, float]: ...
 
 
 class Evaluator:
@@ -44,6 +56,7 @@ class Evaluator:
         max_batches: int | None,
         tokenizer: Tokenizer | None,
         rollouts: Rollouts | None = None,
+        scores: Sequence[Scores] = (),
     ) -> None:
         """`tokenizer` is the one that made the rows' ids, if that is known. With `rollouts`, the rows are prompts."""
 
@@ -61,14 +74,16 @@ class Evaluator:
         self._unprepared = sources
         self._pooled = [name for name in sources if data.eval is None or name not in data.eval_sets]
         """The names whose rows make up eval/loss."""
+        self._scores = scores
         self._max_batches, self._tokenizer = max_batches, tokenizer
         self._feed = Feed(layout.mesh, batch_size)
         self._placement = shardings(layout.shapes)
         placements = self._feed.sharding, self._placement, shardings(constant_shapes(objective))
         self._program = Program(compiler, evaluate, in_shardings=placements, out_shardings=layout.replicated)
-        identity = max_batches, {name: sampled_digest(rows) for name, rows in sources.items()}
+        digests = {name: sampled_digest(rows) for name, rows in sources.items()}
+        identity = max_batches, digests, *(one.identity for one in scores)
         self.digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-        """A hash of the evaluation rows and max_batches. Losses with different digests cannot be compared."""
+        """A hash of what is evaluated. Metrics with different digests cannot be compared."""
 
     def _batches(self, rows: Rows, max_batches: int | None) -> Iterator[dict[str, Any]]:
         return evaluation_batches(rows, self._feed.batch_size, max_batches, None if self._rollouts else self._feed.rows)
@@ -101,6 +116,18 @@ class Evaluator:
     ) -> dict[str, float] | None:
         """Evaluates `weights` and returns the metrics. Returns None as soon as `should_stop()` is true."""
         weights = jax.device_put(weights, self._placement)
+        try:
+            metrics = self._objective_metrics(weights, log, step, should_stop) if self.sources else {}
+            for scores in self._scores:
+                metrics |= (found := scores(weights, step, should_stop))
+                log.info("  ".join([f"At step {step}:", *(f"eval/{key} {value:.4g}" for key, value in found.items())]))
+        except Stopped:
+            return None
+        return metrics
+
+    def _objective_metrics(
+        self, weights: Weights, log: Log, step: int, should_stop: Callable[[], Any]
+    ) -> dict[str, float]:
         by_name = dict[str, Terms]()
         in_flight: collections.deque[tuple[str, Terms]] = collections.deque()
 
@@ -118,7 +145,7 @@ class Evaluator:
             for name, rows in self.sources.items():
                 for number, batch in enumerate(self._batches(rows, self._max_batches)):
                     if should_stop():
-                        return None
+                        raise Stopped
                     in_flight.append((name, self._terms(batch, number, weights, step)))
                     collect(RUN_AHEAD)
                     advance(1)
@@ -160,7 +187,12 @@ def _added(*parts: Terms) -> Terms:
 def build_evaluator(
     context: Context, compiler: Compiler, objective: Any, data: Data, rollouts: Rollouts | None
 ) -> Evaluator | None:
-    if not data.eval_sources:
+    scores: list[Scores] = []
+    if context.config.eval.metrics:
+        scores.append(ReplyScores(context, compiler))
+    if context.config.eval.tasks:
+        scores.append(TaskScores(context, compiler))
+    if not data.eval_sources and not scores:
         return None
     train = context.config.train
     return Evaluator(
@@ -173,4 +205,5 @@ def build_evaluator(
         max_batches=context.config.eval.max_batches,
         tokenizer=context.tokenizer if is_tokenizer_known(context) else None,
         rollouts=rollouts,
+        scores=scores,
     )

@@ -34,7 +34,8 @@ def read_history(attempt: RunAttempt, step: int, evaluator: Evaluator | None) ->
                 at_step |= line
     evaluations = record.evaluations
     if evaluator:
-        from_step = step + 1 if "eval/loss" in at_step or attempt.trunk else step
+        is_evaluated = any(key.startswith("eval/") for key in at_step)
+        from_step = step + 1 if is_evaluated or attempt.trunk else step
         # Only a record of version 0.1 has no digest, and that version took the first batches, not a sample.
         has_changed = attempt.changed("data.", "eval.max_batches") or bool(attempt.resolved.config.eval.max_batches)
         evaluations = with_evaluation(record, evaluator.digest, from_step, has_changed)

@@ -3,6 +3,7 @@
 import math
 
 from easylaunch.errors import TrainingError
+from easylaunch.runs.ranking import usual_mode
 from easylaunch.schema.training import EarlyStopping
 from easylaunch.training.run import Run
 
@@ -15,10 +16,11 @@ class EarlyStoppingHook:
         settings, state = self.settings, run.hook_state
         if settings.metric not in run.metrics:
             raise TrainingError(f"Early stopping watches {settings.metric!r}. Use one of {', '.join(run.metrics)}.")
-        watched = f"{settings.mode} {settings.metric}"
+        mode = (usual_mode(settings.metric) or "min") if settings.mode == "auto" else settings.mode
+        watched = f"{mode} {settings.metric}"
         if state.get("watched") != watched or state.get("since", 0) != run.evaluation_start:
             state.update(watched=watched, since=run.evaluation_start, best=math.inf, waited=0)
-        value = float(run.metrics[settings.metric]) * (1 if settings.mode == "min" else -1)
+        value = float(run.metrics[settings.metric]) * (1 if mode == "min" else -1)
         if value < state["best"] - settings.min_delta:
             state.update(best=value, waited=0)
         else:

@@ -48,7 +48,8 @@ class TextSamples:
             self.generator.set_weights(run.state.eval_weights)
             replies = Model(self.generator, min(len(self.prompts), 8)).generate_many(self.prompts, **options)
             for prompt, reply in zip(settings.prompts, replies, strict=True):
-                log.info(f"Sample at step {run.step}: {prompt!r} → {reply.text!r}")
+                reasoning = f"(reasoning {reply.reasoning!r}) " if reply.reasoning else ""
+                log.info(f"Sample at step {run.step}: {prompt!r} → {reasoning}{reply.text!r}")
         except Error as error:  # A failed sample must not end the run.
             log.warning(f"No sample at step {run.step}: {str(error).splitlines()[0]}")
         finally:
