@@ -1,4 +1,4 @@
-"""`export`: a run's checkpoint as a folder that transformers, PEFT or vLLM loads."""
+"""`export`: a run's checkpoint as a folder that transformers, PEFT or vLLM loads, and llama.cpp converts."""
 
 import json
 import math
@@ -20,6 +20,7 @@ from easylaunch.hub import classifiers
 from easylaunch.hub.averaging import AveragedRun
 from easylaunch.hub.card import is_our_card, model_card
 from easylaunch.hub.configs import weights_family, write_config
+from easylaunch.hub.llama_cpp import write_sentencepiece
 from easylaunch.hub.parts import NOTE, write_parts
 from easylaunch.hub.pretrained import PretrainedRun, reference_to, stop_ids
 from easylaunch.hub.vision_configs import processor_files
@@ -171,6 +172,7 @@ def _write(
     if adapter:
         _write_adapter(run, family, base, folder, dtype, log)
         return "peft"
+    write_sentencepiece(folder, run.model_config.vocab_size)
     ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     if untrained:
         has_same_tokenizer = (run.record.base or {}).get("same_tokenizer", True)
