@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file
 
 import easylaunch
 import tiny
+from local_tasks import metrics, write_task
 from pictures import MODELS, rows_for
 
 STEPS = 30
@@ -41,14 +43,14 @@ EVERY = [dict(zip(FEATURES, values, strict=True)) for values in itertools.produc
 SOUND = [case for case in EVERY if not pairs_in(case) & REFUSED.keys()]
 
 
-def covering():
+def covering(cases):
     """Each case is the one that has the most pairs which are still missing."""
-    pairs = list(map(pairs_in, SOUND))
+    pairs = list(map(pairs_in, cases))
     missing = set().union(*pairs)
     while missing:
-        best = max(range(len(SOUND)), key=lambda number: len(pairs[number] & missing))
+        best = max(range(len(cases)), key=lambda number: len(pairs[number] & missing))
         missing -= pairs[best]
-        yield SOUND[best]
+        yield cases[best]
 
 
 def config_of(model, objective, mesh, source, lora, quantization, micro, resume):
@@ -75,7 +77,7 @@ def config_of(model, objective, mesh, source, lora, quantization, micro, resume)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", list(covering()), ids=lambda case: "-".join(map(str, case.values())))
+@pytest.mark.parametrize("case", list(covering(SOUND)), ids=lambda case: "-".join(map(str, case.values())))
 def test_it_works(case, devices):
     devices(2)
     config = config_of(**case)
@@ -109,3 +111,96 @@ def test_it_is_refused_up_front(pair, message):
     with pytest.raises(easylaunch.ConfigError) as raised:
         easylaunch.train(config_of(**case))
     assert message in str(raised.value) and not Path("run").exists()
+
+
+LAYERS = {
+    "experts": {"num_experts": 4, "num_experts_per_tok": 2},
+    "hybrid": {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2},
+}
+POST_TRAINING = {
+    "model": list(LAYERS),
+    "objective": ["lm", "kto", "reward", "classify", "grpo", "distill"],
+    "mesh": ["fsdp", "sequence", "tensor"],
+    "source": ["file", "stream", "mix"],
+    "adapter": [None, "lora", "qlora"],
+    "start": ["resume", "branch"],
+    "scores": [None, "tasks", "metrics"],
+    "micro": [1, 4],
+}
+NO_SCORES = {
+    **{
+        (("objective", one), ("scores", key)): "generates text"
+        for one in ("reward", "classify")
+        for key in ("tasks", "metrics")
+    },
+    (("source", "mix"), ("scores", "metrics")): "in no mix",
+}
+
+
+def post_training_cases():
+    """A sample, which is large enough to hold every pair."""
+    draw = random.Random(0)
+    cases = ({name: draw.choice(values) for name, values in POST_TRAINING.items()} for _ in range(1500))
+    return [case for case in cases if not pairs_in(case) & NO_SCORES.keys()]
+
+
+def post_training_config(model, objective, mesh, source, adapter, start, scores, micro):
+    config = config_of(
+        "transformer", objective, mesh, source, 2 if adapter else 0, "nf4" if adapter == "qlora" else None, micro, False
+    )
+    extra = {
+        "kto": lambda n: {"label": n % 2 == 0},
+        "reward": lambda n: {"chosen": "a", "rejected": "no", "completion": None},
+        "classify": lambda n: {"label": "odd" if n % 2 else "even"},
+    }.get(objective, lambda n: {})
+    tiny.jsonl("rows.jsonl", [row | extra(n) for n, row in enumerate(rows_for("transformer"))])
+    Path("judge.py").write_text("def low(completion_ids): return [-ids[0] / 264 for ids in completion_ids]")
+    config["model"] |= LAYERS[model]
+    config["train"]["steps"] = 4
+    config["data"] |= {"eval_path": "rows.jsonl"}
+    config["eval"] = {"max_batches": 1}
+    if objective == "grpo":
+        config["objective"] |= {"rewards": ["judge.py:low"], "num_generations": 2, "beta": 0.1}
+        for rows in config["data"].get("sources", {"": config["data"]}).values():
+            rows["max_completion_length"] = 3
+    if objective == "classify" and source != "file":
+        config["model"]["labels"] = ["even", "odd"]
+    if objective == "distill":
+        config["objective"]["teacher"] = "base"
+    if scores == "metrics":
+        config["eval"] |= {"metrics": ["judge.py:low"], "max_tokens": 3}
+    if scores == "tasks":
+        rolling = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"}
+        config["eval"]["tasks"] = [
+            write_task(".", "prose", [{"text": "a1 a2"}], **rolling, metric_list=metrics("bits_per_byte"))
+        ]
+    return config
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", list(covering(post_training_cases())), ids=lambda case: "-".join(map(str, case.values()))
+)
+def test_post_training_works(case, devices, made):
+    """The second half of a run is made again, from its checkpoint."""
+    devices(2)
+    config = post_training_config(**case) | {"checkpoint": {"every": 2, "keep": 2}}
+    result = easylaunch.train(config)
+    assert result.status == "finished" and all(norm > 0 for norm in tiny.curve(key="train/grad_norm").values())
+    weights = tiny.stored("run", 4)
+    if case["start"] == "branch":
+        again = easylaunch.train(config | {"run_dir": "branch", "train": config["train"] | {"branch_from": "run@2"}})
+    else:
+        again = easylaunch.resume("run@2")
+    tiny.assert_same_bits(tiny.stored(again.run_dir, 4), weights)
+    key = {None: "loss", "tasks": "prose/bits_per_byte", "metrics": "replies/low"}[case["scores"]]
+    assert again.metrics[f"eval/{key}"] == result.metrics[f"eval/{key}"]
+    exported = load_file(easylaunch.export("run", "out") / "model.safetensors")
+    assert all(np.isfinite(one).all() and "lora" not in name and "codes" not in name for name, one in exported.items())
+
+
+@pytest.mark.parametrize(("pair", "message"), NO_SCORES.items(), ids=str)
+def test_scores_are_refused_up_front(pair, message):
+    case = {name: values[0] for name, values in POST_TRAINING.items()} | dict(pair)
+    with pytest.raises(easylaunch.ConfigError, match=message):
+        easylaunch.train(post_training_config(**case))

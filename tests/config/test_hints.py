@@ -21,7 +21,7 @@ OTHER_TRAINER = {
     "wandb_project:": "Use log.wandb.project.",
     "dataloader_num_workers: 2": "There is no such setting. Loading",
     "train_on_inputs: false": "It belongs to data.type chat.",
-    "beta: 0.1": "It belongs to objective.type dpo, orpo.",
+    "beta: 0.1": "It belongs to objective.type dpo, orpo, kto, grpo, distill.",
 }
 
 
@@ -108,5 +108,5 @@ def test_a_hint_names_only_keys_of_the_chosen_types(index):
         lacking = sorted({name for cls in choices for name in names_of(cls)} - names_of(classes[section]))
         written[section] = {"type": classes[section]} | {f"{name}x": 1 for name in lacking[index % 4 :: 4]}
     hints = [problem.split(". ", 1)[1] for problem in problems(**written) if "unknown key" in problem]
-    named = {key for hint in hints for key in re.findall(r"\b[a-z]+(?:\.\w+)+", hint)}
+    named = {key for hint in hints for key in re.findall(r"\b[a-z]+(?:\.\w+)+", hint)} - {"file.py"}
     assert len(named) > 20 and [key for key in named if not is_key(key, classes)] == []

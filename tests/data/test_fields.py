@@ -10,7 +10,7 @@ import pytest
 
 import easylaunch
 import tiny
-from easylaunch import ConfigError, Context, DataError, load_config
+from easylaunch import KTO, ConfigError, Context, DataError, load_config
 from easylaunch.config.values import FlagValues
 from easylaunch.context import Inherited
 from easylaunch.data.chat.templates import with_defaults
@@ -41,9 +41,12 @@ def read(request):
             data = ({"chat_template": str(template)} if template.exists() else {}) | data
             rows = str(CASES / rows)
         data = {"path": rows if isinstance(rows, str) else tiny.jsonl("rows.jsonl", rows), "packing": False} | data
-        config = load_config(data=data | {"streaming": request.param})
+        # Rows with labels would otherwise be read for KTO.
+        is_unpaired = isinstance(load_config(data=data).objective, KTO)
+        objective = {"objective": {"type": "lm"}} if is_unpaired else {}
+        config = load_config(data=data | {"streaming": request.param}, **objective)
         if hasattr(config.data, "chat_template") and "chat_template" not in data:
-            config = load_config(data=data | {"streaming": request.param, "chat_template": "raw"})
+            config = load_config(data=data | {"streaming": request.param, "chat_template": "raw"}, **objective)
         segments.context = context = Context(config, tiny.QUIET, inherited=Inherited(stored))
         context.tokenizer.add_special(MARKERS)
         built = config.data.create(context)

@@ -98,7 +98,7 @@ def test_an_empty_source_is_named(streaming):
         ({}, "data.sources is empty"),
         ({"a": {"seq_len": 8}}, "unknown key data.sources.a.seq_len. Did you mean data.seq_len"),
         ({"a": {"weight": 0}}, "all have the weight 0"),
-        ({"a": easylaunch.Text()}, "Give a TextSource"),
+        ({"a": easylaunch.Text()}, "Give a source, such as a TextSource"),
         ({"a": {"type": "preference"}, "b": {}}, "mixes preference pairs with other rows"),
     ],
 )

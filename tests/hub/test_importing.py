@@ -29,7 +29,7 @@ def edit(**changes):
     ("changes", "message"),
     [
         ({"model_type": "jamba"}, "model_type 'jamba' is not implemented"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "remote code"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic' is not implemented"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 2, "alpha": 1}}, "alpha"),
