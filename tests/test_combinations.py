@@ -133,7 +133,7 @@ NO_SCORES = {
         for one in ("reward", "classify")
         for key in ("tasks", "metrics")
     },
-    (("source", "mix"), ("scores", "metrics")): "in no mix",
+    (("source", "mix"), ("scores", "metrics")): "Set eval.prompts",
 }
 
 

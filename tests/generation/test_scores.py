@@ -155,6 +155,14 @@ def test_metrics_score_the_replies_to_the_held_out_prompts(models, answers):
     assert {key: value for key, value in found.items() if key.startswith("replies/")} == pytest.approx(expected)
 
 
+def test_a_run_on_text_scores_a_file_of_prompts_and_stays_a_run_on_text():
+    prompts = tiny.jsonl("prompts.jsonl", [{"prompt": "The ", "size": 4}])
+    settings = {"metrics": [lambda completion_ids, size: [len(completion_ids[0]) + size[0]]], "max_tokens": 3}
+    result = tiny.train(data={"eval_fraction": None}, eval=settings | {"prompts": prompts}, train={"steps": 1})
+    assert result.metrics["eval/replies/lambda"] == 3 + 4
+    assert "chat_tokens" not in tiny.record() and not list(Path("run").rglob("*.jinja"))
+
+
 def test_a_fraction_never_scores_a_row_that_was_trained_on():
     """The dropped rows make the same fraction of all the prompts a longer stretch."""
     from easylaunch.evaluation.replies import held_out_prompts

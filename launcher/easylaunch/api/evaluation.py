@@ -119,7 +119,7 @@ def _score(resolved: Resolved[Config], checkpoint: CheckpointRef | None, is_own:
             _warn_of_differences(checkpoint, context, is_own)
         check_batch_size(context)
         data = build_data(context)
-        if not data.eval_sources and not config.eval.tasks:
+        if not data.eval_sources and not config.eval.has_own_data:
             raise ConfigError("There is nothing to evaluate. Set data.eval_path, data.eval_fraction or eval.tasks.")
         layout = context.layout = build_model(context)
         compiler = build_compiler(context, clock)

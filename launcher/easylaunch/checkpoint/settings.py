@@ -36,4 +36,6 @@ class Checkpoint(Settings):
 
     def problems(self) -> Iterator[str]:
         if self.best_mode == "auto" and usual_mode(self.best_metric) is None:
-            yield f"best_metric {self.best_metric} may be best when low or high. Set best_mode to min or max."
+            logged = f"eval/{self.best_metric}"
+            guess = f" Did you mean {logged}?" if usual_mode(logged) else ""
+            yield f"best_metric {self.best_metric} may be best when low or high. Set best_mode to min or max.{guess}"

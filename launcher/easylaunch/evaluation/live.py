@@ -21,6 +21,8 @@ from easylaunch.generation.text import Detokenizer, Reply
 from easylaunch.hub.pretrained import trained_generation
 from easylaunch.models.layout import Weights
 
+_FEW_REPLIES = 8
+
 
 class Stopped(Exception):
     """The run was asked to stop during an evaluation."""
@@ -66,12 +68,15 @@ class LiveModel:
         for index, (ids, options) in enumerate(questions):
             sampling = sampling_for(self._generation, {**options, "seed": self._context.seed})
             requests.append(generator.request(Encoded(ids, self._ending), sampling, "A prompt", choice=index))
-        model = Model(generator, min(self._context.config.eval.concurrent_replies, len(requests)))
+        slots = min(self._context.config.eval.concurrent_replies, len(requests))
         replies = []
         generator.set_weights(self._decoding_weights())
         try:
+            # Many replies need almost every program. Processes that autotune together must compile in the same order.
+            if len(requests) > _FEW_REPLIES and self._context.hosts.count == 1:
+                generator.engine(slots).compile_all()
             with self._task("Generating", len(requests)) as advance:
-                for reply in model.replies_to(requests):
+                for reply in Model(generator, slots).replies_to(requests):
                     replies.append(reply)
                     advance(1)
         finally:

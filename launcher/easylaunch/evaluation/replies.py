@@ -66,14 +66,20 @@ class ReplyScores:
         config = context.config
         self._total_steps = context.total_steps
         sets = ({"": config.data} if config.data.evaluates else {}) | config.evaluation_sets()
+        if config.eval.prompts:
+            sets = {"": config.evaluation_prompts()}
+        # Reading prompts may choose a chat template, which must not turn a run on plain text into one on chats.
+        reading, template = context.for_evaluation(), context.tokenizer.chat_template
+        reading.record = copy.deepcopy(context.record)
         with naming("eval.metrics"):
             self._prompts = {
-                name: context.local_main_first(partial(held_out_prompts, data, context.for_evaluation()))
-                for name, data in sets.items()
+                name: context.local_main_first(partial(held_out_prompts, data, reading)) for name, data in sets.items()
             }
-        self._model = LiveModel(context, compiler, context.record.end_of_turn)
+        context.tokenizer.chat_template = template
+        self._model = LiveModel(context, compiler, reading.record.end_of_turn)
         self._functions = Rewards(config.eval.metrics, (), {}, context.hosts, key="eval.metrics")
-        self.identity = list(reward_names(config.eval.metrics)), config.eval.max_tokens
+        asked = [prompt.ids for prompts in self._prompts.values() for prompt in prompts]
+        self.identity = list(reward_names(config.eval.metrics)), config.eval.max_tokens, asked
         """Scores can be compared only if this is the same."""
 
     def __call__(self, weights: Weights, step: int, should_stop: Callable[[], Any]) -> dict[str, float]:

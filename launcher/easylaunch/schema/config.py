@@ -137,13 +137,22 @@ class Config(Settings):
                 found[name] = with_value(found[name], ("eval_split",), None)
         return found
 
+    def evaluation_prompts(self) -> Prompts:
+        """Data settings that read eval.prompts, and encode them as the run's own rows are."""
+        keys = "tokenizer", "special_tokens", "chat_template", "chat_template_kwargs", "cache_dir"
+        shared = {key: getattr(self.data, key) for key in keys if hasattr(self.data, key)}
+        return Prompts(eval_path=self.eval.prompts, **shared)
+
     def reads_data(self, training: bool) -> bool:
-        """False for an evaluation on eval.sets or eval.tasks alone."""
-        return training or not (self.eval.sets or self.eval.tasks) or getattr(self.data, "evaluates", True)
+        """False for an evaluation on eval.sets, eval.tasks or eval.prompts alone."""
+        return training or not (self.eval.sets or self.eval.has_own_data) or getattr(self.data, "evaluates", True)
 
     def check_data(self, training: bool) -> None:
         """Finds missing files before anything slow starts."""
         self.eval.check_tasks()
+        if self.eval.prompts:
+            with naming("eval.prompts"):
+                self.evaluation_prompts().check(training=False)
         if hasattr(self.data, "check") and self.reads_data(training):
             self.data.check(training=training)
         for name, settings in self.evaluation_sets().items():
@@ -196,14 +205,14 @@ class Config(Settings):
         for key in ("tasks", "metrics"):
             if getattr(self.eval, key) and (has_no_text or getattr(self.model, "labels", None)):
                 yield f"eval.{key} needs a model that generates text, and this one does not. Remove it."
-        if not self.eval.metrics:
+        if not self.eval.metrics or self.eval.prompts:
             return
         if not isinstance(self.data, Examples):
-            yield "eval.metrics needs prompts to reply to: data.type chat, preference, unpaired or prompts, in no mix."
+            yield "eval.metrics needs prompts to reply to, and takes none from text or a mix. Set eval.prompts."
         elif not self.evaluates:
-            yield "eval.metrics needs held-out prompts. Set data.eval_path or data.eval_fraction."
+            yield "eval.metrics needs held-out prompts. Set eval.prompts, data.eval_path or data.eval_fraction."
         elif self.data.streaming and self.data.eval_fraction:
-            yield "eval.metrics cannot use a stream's data.eval_fraction. Set data.eval_path instead."
+            yield "eval.metrics cannot use a stream's data.eval_fraction. Set eval.prompts or data.eval_path."
 
     def _image_problems(self) -> Iterator[str]:
         """Checks that the built-in image model, data and objective are combined with no other built-in type."""
@@ -247,7 +256,7 @@ class Config(Settings):
         watched = {"checkpoint.keep_best": self.checkpoint.best_metric} if is_ranked else {}
         watched |= {f"hooks.{name}": one.metric for name, one in self.hooks.items() if isinstance(one, EarlyStopping)}
         for key, metric in watched.items():
-            if not self.eval.tasks:
+            if not self.eval.has_own_data:
                 yield f"{key} needs evaluation data. Set data.eval_path or data.eval_fraction."
             elif metric == "eval/loss":
                 yield f"{key} watches eval/loss, which needs evaluation data. Name a metric such as eval/TASK/acc."

@@ -59,10 +59,17 @@ class Eval(Settings):
     """Tasks: the most tokens that the model reads at once. By default the model's context, up to 4,096."""
     metrics: Annotated[tuple[str | Callable[..., Any], ...], Functions("metric", _metric)] = ()
     """Reward functions that score greedy replies to the held-out prompts. Each gives eval/replies/NAME."""
+    prompts: Location | tuple[Location, ...] | None = None
+    """Metrics: files of prompts, which need no answers. By default the prompts of the evaluation data."""
     max_tokens: Count = 256
     """Metrics: the most tokens in a reply."""
     concurrent_replies: Count = 16
     """Tasks and metrics: the replies that are generated at once. Each needs its own cache."""
+
+    @property
+    def has_own_data(self) -> bool:
+        """Whether there are scores that need no evaluation data."""
+        return bool(self.tasks or self.prompts)
 
     def task_options(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in _TASK_OPTIONS}
@@ -73,8 +80,9 @@ class Eval(Settings):
         for key in (*_TASK_OPTIONS, "max_length"):
             if not self.tasks and getattr(self, key) != getattr(Eval, key):
                 yield f"{key} is for lm-eval's tasks. Set eval.tasks, or remove it."
-        if not self.metrics and self.max_tokens != Eval.max_tokens:
-            yield "max_tokens is for eval.metrics; a task has its own limit. Remove it."
+        for key in ("prompts", "max_tokens"):
+            if not self.metrics and getattr(self, key) != getattr(Eval, key):
+                yield f"{key} is for eval.metrics. Set that, or remove it."
 
     def check_tasks(self) -> None:
         """Finds what is missing before anything slow starts."""

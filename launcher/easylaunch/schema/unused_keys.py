@@ -63,9 +63,13 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
         stages = [step for step in data.weights_by_step() if step]
         is_late = bool(stages and config.train.steps and min(stages) >= config.train.steps)
         yield is_late, "data.stages", "the run ends before the first stage"
-    yield not (config.evaluates or config.eval.tasks), "eval.every", "nothing is held out"
-    yield not config.evaluates, "eval.max_batches", "nothing is held out"
-    yield not (config.eval.tasks or config.eval.metrics), "eval.concurrent_replies", "there are no eval.tasks or metrics"
+    yield not (config.evaluates or config.eval.has_own_data), "eval.every", "nothing is held out"
+    yield not (config.evaluates or config.eval.prompts), "eval.max_batches", "nothing is held out"
+    yield (
+        not (config.eval.tasks or config.eval.metrics),
+        "eval.concurrent_replies",
+        "there are no eval.tasks or metrics",
+    )
     yield from _of_objective(config)
     yield not config.lora.rank, "lora.alpha", "lora.rank is 0"
     is_pretrained = isinstance(model, Network) and bool(model.pretrained) and not getattr(model, "parts", None)

@@ -85,7 +85,9 @@ def _held_out_files(path: str, context: Context, query: FileQuery) -> list[DataF
     data = context.config.data
     sections = [data, *getattr(data, "sources", {}).values()]
     others = [one for section in sections for one in _names(getattr(section, "eval_path", None))]
-    others += [one for paths in context.config.eval.sets.values() for one in _names(paths)]
+    others += [
+        one for paths in [*context.config.eval.sets.values(), context.config.eval.prompts] for one in _names(paths)
+    ]
     found = []
     for other in others:
         is_near = _is_local(other) if _is_local(path) else other.split("/")[:3] == path.split("/")[:3]

@@ -68,7 +68,9 @@ class Checkpointing:
 
     def on_eval(self, run: Run) -> None:
         metric = self.ranking.metric
-        if metric.startswith("eval/") and metric not in run.metrics:
+        is_meant = metric.startswith("eval/") or f"eval/{metric}" in run.metrics
+        is_default = metric == "eval/loss" and not self.settings.keep_best  # With tasks alone, there is no such loss.
+        if is_meant and not is_default and metric not in run.metrics:
             known = ", ".join(name for name in run.metrics if name.startswith("eval/"))
             raise TrainingError(f"checkpoint.best_metric {metric!r} is not evaluated. Use one of {known}.")
 
