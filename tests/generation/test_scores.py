@@ -109,6 +109,21 @@ def test_a_faulty_task_is_explained(models, settings, message):
         easylaunch.evaluate(models / "wild", {"eval": {"tasks": [write_task(".", "odd", [{"q": "a"}], **settings)]}})
 
 
+@slow
+def test_a_run_with_default_lengths_answers_a_task_in_its_own_template():
+    """The template ends a turn with text, which is no part of the answer."""
+    template = "{% for one in messages %}{{ one.content }}#.{% endfor %}"
+    data = {"path": tiny.jsonl("chats.jsonl", [{"prompt": "hi", "completion": "yes"}]), "chat_template": template}
+    model = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "attention": "vanilla"}
+    train = {"steps": 60, "batch_size": 1}
+    easylaunch.train({"run_dir": "run", "data": data, "model": model, "train": train, "optimizer": {"lr": 1e-2}})
+    asking = {"output_type": "generate_until", "doc_to_text": "q", "doc_to_target": "a"}
+    task = write_task(".", "ask", [{"q": "hi", "a": "yes"}], **asking, generation_kwargs={"max_gen_toks": 9})
+    settings = {"eval": {"tasks": [task], "apply_chat_template": True}}
+    assert easylaunch.evaluate("run", settings) == {"ask/exact_match": 1}
+    assert easylaunch.evaluate("run", settings | {"data": {"chat_template": "chatml"}}) == {"ask/exact_match": 0}
+
+
 @pytest.mark.parametrize(
     ("sections", "message"),
     [
@@ -201,7 +216,10 @@ def test_packed_likelihoods_are_those_of_each_texts_logits(models):
     [
         ("eval/piqa/acc_norm", "max"),
         ("eval/wikitext/word_perplexity", "min"),
-        ("eval/loss/accents", "min"),
+        ("eval/loss/acc", "min"),
+        ("eval/glossary/acc", "max"),
+        ("eval/reward_bench/perplexity", "min"),
+        ("eval/z_loss/layer_0", "min"),
         ("eval/replies/judge", None),
     ],
 )

@@ -23,7 +23,10 @@ F = ToolCall("f", {"a": 1})
 
 def parsed(text, sign, cuts, prompt_end="", has_tools=True, **options):
     parser = ReplyParser(
-        format_of(sign), prompt_end, {"f": {"s": {"type": "string"}}} if has_tools else None, **options
+        format_of(sign),
+        prompt_end,
+        {"f": {"s": {"type": "string"}, "e": {"enum": ["12"]}}} if has_tools else None,
+        **options,
     )
     pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
     parts = [parser.add(piece, is_last=at == len(cuts)) for at, piece in enumerate(pieces)]
@@ -56,6 +59,11 @@ def parsed(text, sign, cuts, prompt_end="", has_tools=True, **options):
         ('<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', {}, ("", "", [F])),
         (CALL.replace("1", '"</tool_call>"'), {}, ("", "", [ToolCall("f", {"a": "</tool_call>"})])),
         ('{"name": "f", "parameters": {"a": 1}}', {"sign": "ipython"}, ("", "", [F])),
+        (
+            "<tool_call><function=f><parameter=e>12</parameter></function>",
+            {"sign": "<function="},
+            ("", "", [ToolCall("f", {"e": "12"})]),
+        ),
         ('{"name": "Ada"}', {"sign": "ipython"}, ("", '{"name": "Ada"}', [])),
         ('As in {"name": "f"}', {"sign": "ipython"}, ("", 'As in {"name": "f"}', [])),
         (

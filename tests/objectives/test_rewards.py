@@ -10,6 +10,7 @@ import tiny
 from easylaunch.data.chat.prompts import PromptRow
 from easylaunch.data.chat.replies import ReplyGroup, SampledReply
 from easylaunch.distributed.hosts import Hosts
+from easylaunch.objectives.built_in_rewards import built_in
 from easylaunch.objectives.grpo import advantages_of
 from easylaunch.objectives.rewards import Progress, Rewards
 from easylaunch.runs.stored_code import code_references
@@ -147,3 +148,17 @@ def test_advantages_worked_out_on_paper():
     np.testing.assert_array_equal(advantages_of(rewards, "none"), signs)
     np.testing.assert_allclose(advantages_of(rewards, "group"), signs / (math.sqrt(2) + 1e-4))
     np.testing.assert_allclose(advantages_of(rewards, "batch"), signs / (np.nanstd(rewards, ddof=1) + 1e-4))
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ([{"from": "human", "value": "2+2"}, {"from": "gpt", "value": "4"}], [1, 0]),
+        ([{"role": "assistant", "content": [{"type": "text", "text": "4"}]}], [1, 0]),
+        ('[{"role": "assistant", "content": "4"}]', [1, 0]),
+        ([{"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}], [None, None]),
+        ('{"from": "Brest"}', [0, 0]),
+    ],
+)
+def test_an_answer_may_be_the_last_message_in_any_format(answer, expected):
+    assert built_in("exact_match=messages")(completions=["4", ""], messages=[answer] * 2) == expected

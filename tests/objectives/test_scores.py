@@ -202,6 +202,7 @@ def test_a_label_is_the_same_from_json_and_from_a_table(cli):
         ("--objective.type classify --model.labels lower upper", "the label 'asked'"),
         ("--objective.type classify --data.path ratings.jsonl", "line 1: the label 3.5 is not one class"),
         ("--objective.type classify --data.path pairs.jsonl", "is a preference pair"),
+        ("--objective.type classify --data.path typos.jsonl", "'Good.' and 'good' look like one class"),
         ("--objective.type reward", "no chosen and rejected answers"),
         ("--objective.type reward --data.path pairs.jsonl --model.labels a b", "needs one score"),
         ("--model.labels a b", "predicts no tokens"),
@@ -209,6 +210,7 @@ def test_a_label_is_the_same_from_json_and_from_a_table(cli):
 )
 def test_mistakes_exit_2_and_leave_no_run(flags, message, cli):
     toy_pairs()
+    tiny.jsonl("typos.jsonl", [{"text": "a", "label": label} for label in ("good", "bad", "Good.")])
     tiny.jsonl("ratings.jsonl", [{"text": "a", "label": 3.5}])
     status, _, said = cli(
         "train", "--config", tiny.TINY, "--run-dir", "run", "--data.path", toy_texts()["path"], *flags.split()

@@ -7,6 +7,7 @@ from easylaunch.config.tree import with_value
 from easylaunch.context import Context
 from easylaunch.data.iterable import IterableRows, blank
 from easylaunch.data.rows import Data, as_data, sampled_digest
+from easylaunch.data.settings import SEQ_LEN
 from easylaunch.distributed.agreement import check_same
 from easylaunch.errors import ConfigError, naming
 from easylaunch.models.settings import VisionLanguage
@@ -29,8 +30,10 @@ def build_data(context: Context) -> Data:
         with naming(f"eval.sets.{name}"):
             data.eval_sets[name] = context.local_main_first(partial(settings.create, context.for_evaluation())).eval
     context.data = data
-    if getattr(context.config.data, "seq_len", None) == "auto" and "seq_len" in context.record.choices:
-        context.config = with_value(context.config, ("data", "seq_len"), context.record.choices["seq_len"])
+    if getattr(context.config.data, "seq_len", None) == "auto":
+        # Only training data settles the length, so an evaluation takes the one that the run trained with.
+        choices = (context.inherited.record or context.record).choices | context.record.choices
+        context.config = with_value(context.config, ("data", "seq_len"), choices.get("seq_len", SEQ_LEN))
     datasets = list(data.eval_sources.values()) if data.train is None else [data.train]
     for rows in datasets:
         context.row = (context.row or {}) | {name: array.shape[1:] for name, array in blank(rows).items()}

@@ -72,15 +72,15 @@ class HarnessModel(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        questions = [self._question(request.task_name, *request.args) for request in requests]
+        questions = [self.question(request.task_name, *request.args) for request in requests]
         with contextlib.redirect_stderr(self._stderr):
             replies = self._model.replies(questions)
         return [
-            postprocess_generated_text(self._model.detokenizer.text(reply.ids), question.options["stop"], None)
+            postprocess_generated_text(self._model.text_of(reply), question.options["stop"], None)
             for question, reply in zip(questions, replies, strict=True)
         ]
 
-    def _question(self, task: str, prompt: str, generation_kwargs: dict[str, Any]) -> Question:
+    def question(self, task: str, prompt: str, generation_kwargs: dict[str, Any]) -> Question:
         given = normalize_gen_kwargs(generation_kwargs)
         stops, samples = given.pop("until"), given.pop("do_sample")
         if unknown := sorted(given.keys() - _OPTIONS.keys()):

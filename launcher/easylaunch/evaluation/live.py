@@ -18,7 +18,7 @@ from easylaunch.generation.prompts import Encoded
 from easylaunch.generation.runner import bucket
 from easylaunch.generation.settings import sampling_for
 from easylaunch.generation.text import Detokenizer, Reply
-from easylaunch.hub.pretrained import trained_generation
+from easylaunch.hub.pretrained import stop_ids, trained_generation
 from easylaunch.models.layout import Weights
 
 _FEW_REPLIES = 8
@@ -41,7 +41,7 @@ class LiveModel:
         """`ending` is the token or the text that ends the assistant's turn, if the prompts are chats."""
         self._context, self._compiler, self._ending = context, compiler, ending
         self.tokenizer = context.tokenizer
-        self.detokenizer = Detokenizer(self.tokenizer)
+        self._detokenizer = Detokenizer(self.tokenizer)
         is_run = context.training or context.inherited.record is not None
         self.max_length = context.config.eval.max_length or context_of(context.config, None, trained=is_run)
         self._likelihoods = Likelihoods(compiler, context.layout)
@@ -90,6 +90,12 @@ class LiveModel:
         if record := context.record if context.training else context.inherited.record:
             return trained_generation(record)
         return context.pretrained.generation() if context.pretrained else {}
+
+    def text_of(self, reply: Reply) -> str:
+        """The reply decoded apart from its prompt, and without what ended the turn."""
+        stop_tokens = [*stop_ids(self._generation, self.tokenizer.eos_id), self._ending]
+        text = self._detokenizer.text(reply.ids[:-1] if reply.ids[-1] in stop_tokens else reply.ids)
+        return text.partition(self._ending)[0] if isinstance(self._ending, str) else text
 
     def _new_generator(self, length: int) -> Generator:
         return Generator(self._compiler, self._context.layout, self.tokenizer, self._generation, length)

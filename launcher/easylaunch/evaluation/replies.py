@@ -61,6 +61,12 @@ class _LastRows:
         return self.rows.take(indices + len(self.rows) - len(self))
 
 
+def _continues_text(context: Context) -> bool:
+    """Whether the model is a run on plain text, whose tokenizer may still have a chat template that it never saw."""
+    record = context.record if context.training else context.inherited.record
+    return record is not None and record.chat_tokens is None
+
+
 class ReplyScores:
     def __init__(self, context: Context, compiler: Compiler) -> None:
         config = context.config
@@ -68,6 +74,8 @@ class ReplyScores:
         sets = ({"": config.data} if config.data.evaluates else {}) | config.evaluation_sets()
         if config.eval.prompts:
             sets = {"": config.evaluation_prompts()}
+            if _continues_text(context):
+                sets[""] = dataclasses.replace(sets[""], chat_template="raw")
         # Reading prompts may choose a chat template, which must not turn a run on plain text into one on chats.
         reading, template = context.for_evaluation(), context.tokenizer.chat_template
         reading.record = copy.deepcopy(context.record)
@@ -78,7 +86,7 @@ class ReplyScores:
         context.tokenizer.chat_template = template
         self._model = LiveModel(context, compiler, reading.record.end_of_turn)
         self._functions = Rewards(config.eval.metrics, (), {}, context.hosts, key="eval.metrics")
-        asked = [prompt.ids for prompts in self._prompts.values() for prompt in prompts]
+        asked = [(prompt.ids, prompt.columns) for prompts in self._prompts.values() for prompt in prompts]
         self.identity = list(reward_names(config.eval.metrics)), config.eval.max_tokens, asked
         """Scores can be compared only if this is the same."""
 

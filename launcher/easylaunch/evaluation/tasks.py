@@ -1,10 +1,14 @@
 """Runs the lm-eval tasks of eval.tasks."""
 
 import contextlib
+import hashlib
 import io
+import itertools
+import json
 import numbers
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,7 @@ from easylaunch.build.compiling import Compiler
 from easylaunch.config.functions import is_task_file
 from easylaunch.config.units import shown_path
 from easylaunch.context import Context
+from easylaunch.data.chat.examples import choose_template
 from easylaunch.errors import ConfigError, Error, did_you_mean, first_line
 from easylaunch.evaluation.live import LiveModel, Stopped
 from easylaunch.generation.prompts import PromptDefaults, PromptEncoder
@@ -77,6 +82,11 @@ def _is_group(file: str) -> bool:
     return "group" in load_yaml(file, resolve_func=False, recursive=False)
 
 
+def _digest(questions: Iterable[Any], limit: int | None) -> str:
+    content = json.dumps(list(itertools.islice(questions, limit)), default=lambda value: type(value).__name__)
+    return hashlib.sha256(content.encode()).hexdigest()
+
+
 class TaskScores:
     def __init__(self, context: Context, compiler: Compiler) -> None:
         from easylaunch.evaluation.harness import HarnessModel
@@ -84,6 +94,9 @@ class TaskScores:
         self._settings = settings = context.config.eval
         self._log = context.log
         tokenizer = context.tokenizer
+        template = getattr(context.config.data, "chat_template", None)
+        if template and not context.config.reads_data(context.training):  # Otherwise reading the data has applied it.
+            choose_template(context.config.data, context)
         if settings.apply_chat_template and not tokenizer.chat_template:
             raise ConfigError("eval.apply_chat_template is on, but the model has no chat template. Switch it off.")
         if tokenizer.eos_id is None:
@@ -97,7 +110,13 @@ class TaskScores:
             **getattr(context.config.data, "chat_template_kwargs", {}),
         }
         self._harness_model = HarnessModel(self._model, template_kwargs)
-        self.identity = sorted(self._loaded["tasks"]), settings.task_options(), self._model.max_length
+        tasks = self._loaded["tasks"]
+        for name, task in tasks.items():  # A fault in these would otherwise show only after the training.
+            if task.get_config("output_type") == "generate_until":
+                self._harness_model.question(name, "", task.get_config("generation_kwargs") or {})
+        files = [Path(name).read_bytes() for name in settings.tasks if is_task_file(name)]
+        questions = {name: _digest(tasks[name].eval_docs, settings.limit) for name in sorted(tasks)}
+        self.identity = files, questions, settings.task_options(), self._model.max_length
         """Scores can be compared only if this is the same."""
 
     def __call__(self, weights: Weights, step: int, should_stop: Callable[[], Any]) -> dict[str, float]:

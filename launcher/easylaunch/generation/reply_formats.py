@@ -81,6 +81,8 @@ def _typed(text: str, schema: Mapping[str, Any]) -> Any:
     options = schema.get("anyOf") or schema.get("oneOf") or [schema]
     kinds = [option.get("type") for option in options if isinstance(option, dict)]
     types = [one for kind in kinds for one in (kind if isinstance(kind, list) else [kind])]
+    if any(isinstance(one, dict) and isinstance(one.get("enum"), list) and text in one["enum"] for one in options):
+        return text
     if "string" in types:
         return None if "null" in types and text in ("null", "None") else text
     with contextlib.suppress(ValueError):

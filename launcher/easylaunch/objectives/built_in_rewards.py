@@ -9,8 +9,8 @@ from typing import Any
 
 from easylaunch.config.units import Count, Pattern, is_url
 from easylaunch.config.values import coerce
-from easylaunch.data.chat.messages import are_messages
-from easylaunch.data.fields import is_empty
+from easylaunch.data.chat.messages import are_messages, messages, parsed
+from easylaunch.data.fields import Findings, is_empty
 from easylaunch.data.files.tables import find_column
 from easylaunch.errors import DataError, did_you_mean
 from easylaunch.models.settings import ModelName
@@ -20,17 +20,24 @@ _ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "target", "completion",
 _NUMBER = re.compile(r"((?<![\w)\]])[-−]\$?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
 
 
-def _text(value: Any) -> str:
-    """A text, or that of the last of some messages."""
-    if are_messages(value):
-        value = (value[-1] if isinstance(value, list) else value).get("content") or ""
-    return str(value)
+def _answer(value: Any) -> Any:
+    """The value, or the text of the last message if it is a conversation, in any format that training reads."""
+    if not are_messages(turns := parsed(value)):
+        return value
+    try:
+        return messages(turns, Findings())[-1]["content"]
+    except ValueError:  # It only looks like a message, as an answer in JSON with the key "from" does.
+        return value
+
+
+def _reply_text(reply: Any) -> str:
+    return reply if isinstance(reply, str) else str(reply[-1]["content"])
 
 
 def _last_number(value: Any) -> Decimal | None:
     if isinstance(value, float):  # Its text may have an exponent.
         return Decimal(str(value))
-    if not (found := _NUMBER.findall(_text(value))):
+    if not (found := _NUMBER.findall(str(value))):
         return None
     sign, digits = found[-1]
     return Decimal(("-" if sign else "") + digits.replace(",", ""))
@@ -46,13 +53,13 @@ def _matches(
     rewards: list[float | None] = []
     for reply, cell in zip(completions, columns[key], strict=True):
         answers = cell if isinstance(cell, list) and not are_messages(cell) else [cell]
-        accepted = {normalized(answer) for answer in answers if not is_empty(answer)} - {None}
-        rewards.append(float(normalized(reply) in accepted) if accepted else None)
+        accepted = {normalized(_answer(answer)) for answer in answers if not is_empty(answer)} - {None, ""}
+        rewards.append(float(normalized(_reply_text(reply)) in accepted) if accepted else None)
     return rewards
 
 
 def _exact_match(column: str, /, completions: list[Any], **columns: Any) -> list[float | None]:
-    return _matches(lambda value: _text(value).strip(), column, completions, columns)
+    return _matches(lambda value: str(value).strip(), column, completions, columns)
 
 
 def _final_number(column: str, /, completions: list[Any], **columns: Any) -> list[float | None]:
@@ -60,7 +67,7 @@ def _final_number(column: str, /, completions: list[Any], **columns: Any) -> lis
 
 
 def _pattern(pattern: str, /, completions: list[Any]) -> list[bool]:
-    return [re.search(pattern, _text(reply), re.DOTALL) is not None for reply in completions]
+    return [re.search(pattern, _reply_text(reply), re.DOTALL) is not None for reply in completions]
 
 
 def _length(tokens: str, /, completion_ids: list[list[int]]) -> list[float]:

@@ -10,6 +10,10 @@ from typing import Any
 from easylaunch.runs.metrics import Line
 from easylaunch.runs.record import RunRecord
 
+_SPLIT_BY_NAME = ("loss", "perplexity", "bits_per_byte", "reward")
+_LOWER_IS_BETTER = "loss|perplexity|bits_per_byte"
+_HIGHER_IS_BETTER = "acc|accuracy|rewards?|margins?|f1|mcc|bleu|chrf|rouge|exact_match|final_number|pattern"
+
 
 def evaluation_starts(record: RunRecord) -> list[int]:
     """The first step of each of the run's evaluation sets. A new one begins when a resume changes what is evaluated."""
@@ -30,14 +34,13 @@ def with_evaluation(record: RunRecord, digest: str, from_step: int, has_changed:
 
 def usual_mode(metric: str) -> str | None:
     """Gives "min" or "max", if the metric's name tells which is better."""
-    # A third part is a task's metric or a function, or else it names a source or an evaluation set.
-    parts = metric.split("/")
-    for name in ("/".join(parts[:2]), *parts[2:3]):
-        if re.search("loss|perplexity|bits_per_byte", name):
-            return "min"
-        if re.search(r"accuracy|reward|margin|^(acc|f1|mcc|bleu|chrf|rouge|exact_match|final_number|pattern)", name):
-            return "max"
-    return None
+    parts = metric.split("/")[1:] or [metric]
+    # In eval/loss/SET or train/z_loss/layer_0 the metric comes first. In eval/TASK/acc it follows a name.
+    comes_first = parts[0] in _SPLIT_BY_NAME or len(parts) == 1 or re.fullmatch(r"(layer_)?\d+", parts[1])
+    name = parts[0] if comes_first else parts[1]
+    if re.search(rf"(?<![a-z])({_LOWER_IS_BETTER})(?![a-z])", name):
+        return "min"
+    return "max" if re.search(rf"(?<![a-z])({_HIGHER_IS_BETTER})(?![a-z])", name) else None
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import collections
 import numbers
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ def label_of(row: Row) -> bytes:
         raise ValueError(f"the label {shown(label)} is not one class. Give a name or a whole number")
     if folded(name) in ("true", "false"):
         name = folded(name)
-    return re.sub(r"^(-?\d+)\.0*$", r"\1", name).encode()
+    return re.sub(r"^(-?\d+)\.0*$", r"\1", unicodedata.normalize("NFC", name)).encode()
 
 
 def class_numbers(records: Sequence[bytes], context: Context) -> np.ndarray:
@@ -53,10 +54,17 @@ def class_numbers(records: Sequence[bytes], context: Context) -> np.ndarray:
         labels = context.record.shape["labels"] = sorted(set(found), key=int if are_numbers else str)
         if len(labels) < 2:
             raise DataError(f"Every row has the label {labels[0]!r}. Give two classes or more, or set model.labels.")
+        spellings: dict[str, str] = {}
+        for name in labels:
+            if (
+                other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+            ) != name:
+                fault = f"The labels {other!r} and {name!r} look like one class"
+                raise DataError(f"{fault}. Spell them alike, or if they are two, list all the labels in model.labels.")
         counts = collections.Counter(found)
         listed = ", ".join(f"{name!r} ({counts[name]:,})" for name in labels[:20])
         context.log.info(f"The {len(labels):,} labels and their rows: {listed}{', ...' if labels[20:] else ''}.")
-    outputs = {name: number for number, name in enumerate(labels)}
+    outputs = {unicodedata.normalize("NFC", name): number for number, name in enumerate(labels)}
     if not any(name.isdecimal() for name in labels):  # As in transformers, a row may give its label's number.
         outputs |= {str(number): number for number in range(len(labels))}
     if unknown := next((name for name in found if name not in outputs), None):
