@@ -37,9 +37,10 @@ def variants(backend, job="kernel"):
         {"size": 80, "causal": False, "dtype": "float32"},
         {"size": 256, "causal": False, "window": 300},
         {"size": 256, "dtype": "float32"},
-        {"size": 512},
         {"length": 1},
     ]
+    if backend == "flash":  # splash takes no such heads.
+        options.append({"size": 512})
     return {f"variant {number}": (job, {**one, "backend": backend}) for number, one in enumerate(options)}
 
 
@@ -100,7 +101,8 @@ def test_the_whole_step_compiles_and_holds_the_kernel(hardware):
 
 @pytest.mark.parametrize("hardware", ["h100", V5E])
 def test_other_masks_head_sizes_and_number_types_compile(hardware):
-    assert [name for name in compiled(hardware) if "variant" in name] == list(variants(""))
+    expected = variants("flash" if hardware == "h100" else "splash")
+    assert [name for name in compiled(hardware) if "variant" in name] == list(expected)
 
 
 @pytest.mark.parametrize("variant", variants("splash"))

@@ -170,8 +170,8 @@ class Trainer:
         context, attempt, run = self.context, self.attempt, self.current_run
         if not attempt.steps:
             check_isolation(context, run.state.eval_weights)
-        with self.signals.raising():
-            for model in context.frozen_models.values():
+        for model in context.frozen_models.values():
+            with self.signals.raising():
                 model.weights  # noqa: B018  They load now, so that a fault shows before the folder is touched.
         self._prepare_rows()
         self._trace()
