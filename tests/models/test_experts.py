@@ -216,7 +216,10 @@ def test_layers_of_several_kinds_run_in_order_scanned_or_not():
 
     def in_turn(weights):
         decoder = layout.model(weights).model
-        x, tokens = decoder.embed_tokens(ids), nn.Tokens(ids >= 0, ids, None, decoder._rotation(ids, None))
+        x, tokens = (
+            decoder.embed_tokens(ids),
+            nn.Tokens(ids >= 0, ids, None, decoder._rotation(decoder.layer_types[0], ids, None)),
+        )
         for stack, place in [
             ("0-6by3", 0),
             ("1-2_4-5", 0),
