@@ -2,6 +2,7 @@
 its padding and masks around XLA's attention."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -74,6 +75,8 @@ def combinations(names, every=False):
     for name, dtype, case in (
         (name, dtype, case) for name in names for dtype in ("float32", "bfloat16") for case in CASES
     ):
+        if CASES[case].get("size", 0) > (BACKENDS[name].largest_head or math.inf):
+            continue
         if dtype in BACKENDS[name].dtypes and ("soft_cap" not in CASES[case] or "soft_cap" in BACKENDS[name].features):
             reasons = [case in QUICK, dtype == BACKENDS[name].dtypes[0]]
             if every or any(reasons):
