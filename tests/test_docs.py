@@ -17,7 +17,7 @@ import tiny
 from easylaunch.cli.commands import COMMANDS
 from easylaunch.cli.parser import parse
 from easylaunch.config.render import to_toml
-from easylaunch.config.units import seconds
+from easylaunch.config.units import seconds, token_count
 from easylaunch.schema.loading import resolve
 from easylaunch.schema.unused_keys import unused_keys
 
@@ -48,7 +48,7 @@ def is_same(written, printed):
     if isinstance(written, list) or isinstance(printed, list):
         ours, theirs = (one if isinstance(one, list) else [one] for one in (written, printed))
         return printed is True if not ours else len(ours) == len(theirs) and all(map(is_same, ours, theirs))
-    for normalized in (float, seconds, os.path.abspath):
+    for normalized in (float, seconds, token_count, os.path.abspath):
         with contextlib.suppress(ValueError, TypeError):
             if normalized(written) == normalized(printed):
                 return True
@@ -70,6 +70,7 @@ def test_a_command_is_understood(line):
     """Slow, since some fetch their model's config."""
     Path("recipe.py").write_text("config = {}")
     Path("plan.toml").touch()
+    Path("checks.py").write_text("def is_json(completions): ...")
     if "branch_from" in line:
         tiny.train("runs/big", train={"steps": 1})
     Path("shakespeare.py").write_bytes((ROOT / "recipes/shakespeare.py").read_bytes())
@@ -82,7 +83,10 @@ def test_a_command_is_understood(line):
     assert type(command) is COMMANDS[name]
     if layers := getattr(command, "layers", None):
         resolved = resolve(layers.files, layers.flags)
-        assert_applied(resolved, {flag[2:].replace("-", "_"): list(values) for flag, values in layers.flags})
+        written = {flag[2:].replace("-", "_"): list(values) for flag, values in layers.flags}
+        for step, size in (pair.split("=") for pair in written.pop("train.batch_ramp", ())):
+            written[f"train.batch_ramp.{step}"] = size
+        assert_applied(resolved, written)
 
 
 @pytest.mark.parametrize("block", blocks("toml"), ids=range(len(blocks("toml"))))

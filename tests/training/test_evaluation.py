@@ -66,8 +66,8 @@ def test_an_evaluation_that_a_signal_cuts_short_is_made_on_resume(step, monkeypa
     tiny.train("whole", **sections)
     batches, calls = evaluation.evaluation_batches, []
 
-    def interrupted(rows, size, most, own):
-        calls.extend([most] if most is None else [])
+    def interrupted(rows, size, most, own=None):
+        calls.extend([most] if most is None and own is not None else [])  # Without `own`, it only counts bytes.
         for batch in batches(rows, size, most, own):
             yield batch
             if len(calls) == step // 2:

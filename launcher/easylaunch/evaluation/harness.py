@@ -1,17 +1,23 @@
 """The model as lm-eval sees it. It encodes, truncates and decodes as lm-eval's transformers back end does."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-
 from easylaunch.errors import ConfigError
 from easylaunch.evaluation.live import LiveModel, Question
 from easylaunch.generation.likelihood import Continuation, Likelihood
+
+_variables = set(os.environ)
+try:
+    from lm_eval.api.model import TemplateLM
+    from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+finally:  # Importing lm-eval sets a variable for the hub's client, and our imports change no setting.
+    for _name in os.environ.keys() - _variables:
+        del os.environ[_name]
 
 _OPTIONS = {"max_gen_toks": "max_tokens", "num_beams": "beams"}
 _OPTIONS |= {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "length_penalty")}
