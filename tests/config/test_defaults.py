@@ -133,6 +133,7 @@ def former_folder(words):
     return os.path.abspath(f"runs/run-{digest(resolved(f'{words} {old}').config)}")
 
 
+@pytest.mark.slow
 def test_a_fine_tune_of_version_0_1_resumes_under_its_command_at_its_learning_rate(expected, cli):
     shutil.copytree("run", folder := former_folder(TUNE))
     stop = {"stop": tiny.signal_at(4)}

@@ -126,6 +126,7 @@ def test_decoding_a_quantized_layer_converts_only_the_chosen_experts():
     np.testing.assert_allclose(run(layer, X[:1, :1], np.ones((1, 1), bool))[0], run(layer, X)[0][:1, :1], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_moves_the_selection_bias_by_the_whole_batchs_load_and_muon_sees_each_expert():
     model = {"num_experts": 4, "selection_bias": True, "num_hidden_layers": 2, "mlp_bias": True}
     seen = []

@@ -71,7 +71,9 @@ def test_eight_devices_give_the_run_of_one_and_its_export_is_the_familys(design,
     # Gemma's design amplifies rounding: with weights of 0.1, micro-batching on one device moves the gradient norm by
     # 3e-4 within four steps. So the weights are small, and the run is short.
     model = model_of(design, initializer_range=0.03, attention="blockwise", dropout=0.1)
-    expected = jax.device_get(tiny.train("one", model=model, train={"batch_size": 8, "steps": 2}, **usual).state.weights)
+    expected = jax.device_get(
+        tiny.train("one", model=model, train={"batch_size": 8, "steps": 2}, **usual).state.weights
+    )
     exported = load_model(easylaunch.export("one", "out"))
     assert exported.config.model_type == design
     assert np.abs(our_logits("one") - their_logits(exported)).max() < 1e-4

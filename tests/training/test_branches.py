@@ -110,6 +110,7 @@ def test_another_batch_size_goes_on_with_the_next_rows(data):
     assert list(map(len, halved)) == [2] * 6 and sorted(rows(halved)) == sorted(rows(whole[3:]))
 
 
+@pytest.mark.slow
 def test_sources_come_and_go_and_none_repeats_a_row(capsys):
     first = trunk(data=STREAMED)[:3]
     second = branch("second", data={"sources": {"web": STREAMED, "b": OTHER | {"weight": 3}}})
@@ -208,6 +209,7 @@ def test_a_strangers_trunk_runs_no_code_unless_its_config_is_named(cli):
 
 
 @pytest.mark.parametrize("data", [CACHED, MIXED | {"stages": {2: {"a": 0}, 5: {"a": 3}}}], ids=["cached", "staged"])
+@pytest.mark.slow
 def test_a_ramp_and_a_budget_train_each_row_once_and_resume_exactly(data):
     sections = {
         "data": data,
