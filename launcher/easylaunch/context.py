@@ -82,6 +82,11 @@ class Context:
         return float(self.config.optimizer.lr)
 
     @property
+    def run_record(self) -> RunRecord | None:
+        """The record of the run that is trained or evaluated. None for a model that is no run."""
+        return self.record if self.training else self.inherited.record
+
+    @property
     def vocab_size(self) -> int:
         return getattr(self.config.model, "vocab_size", None) or self.tokenizer.size
 

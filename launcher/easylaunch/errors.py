@@ -55,6 +55,10 @@ class UsageError(Error):
     exit_status = 2
 
 
+class AccessRefused(UsageError):
+    """A server or a bucket does not accept the credentials."""
+
+
 class ConfigError(UsageError):
     """One or more faults in the settings."""
 

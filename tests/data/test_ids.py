@@ -13,6 +13,9 @@ import tiny
 from easylaunch.data.batch_sizes import BatchSizes
 from easylaunch.data.batches import Loader
 from easylaunch.data.ids import shards
+from easylaunch.data.files.locations import DataFile
+from easylaunch.errors import AccessRefused
+from easylaunch.io.storage import Remote
 
 EOS = 258
 CHANCE = np.random.default_rng(0)
@@ -190,3 +193,17 @@ def test_text_in_a_bin_file_stays_text_and_a_changed_corpus_does_not_resume(cli)
     nanogpt("a", DOCUMENTS[::-1])
     with pytest.raises(easylaunch.RunError, match=r"data\.path: the content is not what"):
         easylaunch.resume("run", train={"steps": 9})
+
+
+def test_a_separator_is_refused_for_a_file_that_lists_its_documents():
+    np.save("rows.npy", np.ones((4, 20), np.uint16))
+    with pytest.raises(easylaunch.DataError, match=r"Remove data\.eos_id and data\.bos_id, or flatten"):
+        made("rows.npy", eos_id=EOS)
+
+
+def test_a_web_server_may_refuse_the_index_that_it_lacks(monkeypatch):
+    def refuse(self):
+        raise AccessRefused(self.url)
+
+    monkeypatch.setattr(Remote, "about", refuse)
+    assert DataFile("https://example.invalid/train.bin", None, 10).sibling(".idx") is None

@@ -96,3 +96,12 @@ def test_a_fault_names_the_row_and_the_line(path, transform, message, streaming)
     tiny.jsonl("other.jsonl", [{"body": "x"}])
     with pytest.raises(easylaunch.UsageError, match=message):
         tiny.documents(path, transform=transform, streaming=streaming)
+
+
+def test_an_edit_of_a_capped_streams_second_file_changes_its_identity():
+    def identity(last):
+        paths = [tiny.jsonl(name, [{"text": text}]) for name, text in (("a.jsonl", "a"), ("b.jsonl", last))]
+        config = tiny.config(data={"path": paths, "max_rows": 2, "streaming": True})
+        return config.data.identify(easylaunch.Context(config, tiny.QUIET))
+
+    assert identity("b") == identity("b") != identity("c")

@@ -179,14 +179,26 @@ def test_a_run_on_text_scores_a_file_of_prompts_and_stays_a_run_on_text():
 
 
 def test_a_fraction_never_scores_a_row_that_was_trained_on():
-    """The dropped rows make the same fraction of all the prompts a longer stretch."""
+    """The dropped rows make the same fraction of all the prompts a longer stretch. A bad answer is no reference."""
     from easylaunch.evaluation.replies import held_out_prompts
 
-    rows = [{"prompt": f"q{n}", "completion": "a", "label": n >= 10} for n in range(20)]
+    rows = [{"prompt": f"q{n}", "completion": "a", "label": 10 <= n < 20} for n in range(21)]
     data = {"type": "chat", "path": tiny.jsonl("rows.jsonl", rows), "eval_fraction": 0.2}
     config = tiny.config(data=data, eval={"metrics": ["exact_match"], "max_tokens": 4})
     prompts = held_out_prompts(config.data, easylaunch.Context(config, tiny.QUIET, training=False))
-    assert [one.columns["prompt"] for one in prompts] == ["q18", "q19"]
+    assert [one.columns["prompt"] for one in prompts] == ["q19"]
+
+
+@pytest.mark.parametrize(("row", "expected"), [({}, False), ({"segments": (16,)}, True)])
+def test_a_users_mixer_shares_a_row_among_questions_only_if_it_trains_on_packed_rows(row, expected):
+    from easylaunch.build.model import build_model
+    from easylaunch.evaluation.live import _isolates_segments
+
+    context = easylaunch.Context(tiny.config(), tiny.QUIET, row=row)
+    context.layout = build_model(context)
+    assert _isolates_segments(context)
+    context.config = tiny.config(model={"mixer": tiny.Component()})
+    assert _isolates_segments(context) == expected
 
 
 def test_packed_likelihoods_are_those_of_each_texts_logits(models):
@@ -207,7 +219,7 @@ def test_packed_likelihoods_are_those_of_each_texts_logits(models):
                 targets = np.array(ids[end - length :], int)
                 continuations.append(Continuation(ids, length))
                 expected.append((own[np.arange(length), targets].sum(), (own.argmax(-1) == targets).all()))
-        found = Likelihoods(compiler, context.layout)(continuations, weights, 400, lambda _: None)
+        found = Likelihoods(compiler, context.layout, packs=True)(continuations, weights, 400, lambda _: None)
     np.testing.assert_allclose(np.array(found, float), np.array(expected, float), rtol=1e-5)
 
 

@@ -15,6 +15,8 @@ import tiny
 from clusters.site import PROGRAMS
 from easylaunch.jobs.sweeps import combinations
 from easylaunch.jobs.target import verdict
+from easylaunch.jobs.snapshot import local_paths
+from easylaunch.schema.submit import Slurm
 from submitted import ODD, TOKEN
 
 BUCKET = ["--run-dir", f"gs://bucket/{ODD}", "--data.path", "gs://bucket/text.txt"]
@@ -184,3 +186,20 @@ def test_a_sweep_has_every_combination():
         (decay, path) for decay in ("0", "0.1") for path in ("a,b.txt", "c=d.txt")
     ]
     assert list(found[0]) == ["optimizer.weight_decay", "data.path"]
+
+
+def test_the_hosts_must_see_the_files_of_every_setting_and_get_lm_eval(whole, submit):
+    Path("task.yaml").touch()
+    config = tiny.config(
+        objective={"rewards": ["length=2", "model=./whole@4"]},
+        train={"fork_from": "whole@2"},
+        eval={"tasks": ["piqa", "task.yaml"], "metrics": ["length=2"], "prompts": "text.txt"},
+    )
+    found = {key: [Path(one).name for one in paths] for key, paths in local_paths(config).items()}
+    assert found["objective.rewards"] == found["train.fork_from"] == ["whole"]
+    assert (found["eval.tasks"], found["eval.prompts"]) == (["task.yaml"], ["text.txt"])
+    assert re.search(r"easylaunch_install .*\beval\b", submit("ssh", "--dry-run", "--eval.tasks", "piqa")[1])
+
+
+def test_gpus_that_a_directive_asks_for_are_checked_for_fit():
+    assert Slurm(gpu_kind="h100", directives=("--gres=gpu:h100:4",), nodes=2).hardware == "h100:4x2"

@@ -59,6 +59,28 @@ def test_a_run_logs_its_rewards_and_resumes_bit_for_bit():
 
 
 @pytest.mark.slow
+def test_other_reward_weights_begin_a_new_evaluation_set_and_eval_knows_the_runs_length(capsys):
+    Path("judge.py").write_text("def length(completions, trainer_state): return [trainer_state.max_steps] * len(completions)")
+    changes = {"objective": {"rewards": ["judge.py:length"]}, "data": {"eval_fraction": 0.15}, "checkpoint": {"every": 2}}
+    replies("run", **changes)
+    assert easylaunch.evaluate("run@2")["reward"] == 4
+    easylaunch.resume("run", train={"steps": 5}, objective={"epsilon": 0.1})
+    assert len(tiny.record()["evaluations"]) == 1 and "objective.epsilon has no effect" in capsys.readouterr().err
+    easylaunch.resume("run", train={"steps": 6}, objective={"reward_weights": [0.1]})
+    assert len(tiny.record()["evaluations"]) == 2
+
+
+@pytest.mark.slow
+def test_a_step_of_several_updates_that_are_not_finite_is_skipped_once():
+    def spoil(run):
+        if run.step == 1:
+            run.batch["advantages"][:] = np.nan
+
+    result, _ = replies("run", objective={"num_iterations": 3}, hooks={"spoil": tiny.hook(on_step_start=spoil)})
+    assert (result.status, result.metrics["train/skipped"]) == ("finished", 1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -246,6 +268,8 @@ def test_a_prompt_keeps_its_columns_and_loses_an_answer_that_ends_it(streaming):
     row = {"messages": turns, "tests": [{"in": 1}], "label": False, "weight": 0.5}
     prompt = prompts_of(tiny.jsonl("rows.jsonl", [row]), streaming=streaming)
     assert bytes(prompt.ids[1:]) == b"User:\nHi\nAssistant:\n" and prompt.columns == row and not prompt.is_text
+    prompt = prompts_of(tiny.jsonl("context.jsonl", [row | {"context": "Rain"}]), streaming=streaming)
+    assert prompt.messages == [{"role": "user", "content": "Hi\n\nRain"}]
     Path("rows.csv").write_text("Question;Answer\r\nabcdef;42\r\n")
     prompt = prompts_of("rows.csv", streaming=streaming, max_prompt_length=4)
     assert prompt.ids == [257, *b"def"] and prompt.columns["Answer"] == "42" and prompt.is_text
@@ -272,6 +296,12 @@ def test_mistakes_exit_2_and_leave_no_run(flags, message, cli, made):
     usual = ["--data.path", sections()["data"]["path"], "--data.max_completion_length", 4]
     status, _, said = cli("train", "--config", tiny.TINY, "--run-dir", "run", *usual, *flags.split())
     assert status == 2 and re.search(message, said) and not Path("run").exists(), said
+
+
+def test_prompts_have_no_tokens_to_weigh_a_mix_by():
+    data = {"sources": {"a": {"type": "prompts", "path": "a.jsonl"}}, "weight_unit": "tokens"}
+    with pytest.raises(easylaunch.ConfigError, match="prompts have none"):
+        tiny.config(data=data, objective={"rewards": ["length=2"]})
 
 
 def test_plan_counts_both_phases(cli):

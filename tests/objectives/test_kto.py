@@ -94,3 +94,10 @@ def test_the_label_is_about_the_last_answer_and_an_imbalance_is_named(cli):
     assert "⟦d" in shown and "⟦b" not in shown and "set objective.undesirable_weight to 3" in said
     Path("rows.csv").write_text("prompt,completion,label\na,b,TRUE\nc,d,maybe\n")
     assert "line 3: the label 'maybe' is neither true nor false" in cli("data", "prepare", "--data.path", "rows.csv")[2]
+
+
+def test_a_column_that_repeats_the_last_answer_trains_no_earlier_one_and_a_named_label_is_the_only_one():
+    turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate("qXrY")]
+    row = {"messages": turns, "response": "Y", "good": True, "label": False}
+    data = {"type": "unpaired", "path": tiny.jsonl("rows.jsonl", [row]), "columns": {"label": "good"}}
+    assert [text.strip() for text in tiny.documents(**data)] == ["Y"]

@@ -7,6 +7,12 @@ import pytest
 
 import easylaunch
 import tiny
+import tomllib
+from easylaunch.build.tally import Tally
+from easylaunch.config.code import users_files
+from easylaunch.config.identity import changes
+from easylaunch.config.render import to_toml
+from easylaunch.schema.loading import resolve
 from easylaunch.data.chat.prompts import PromptRow
 from easylaunch.data.chat.replies import ReplyGroup, SampledReply
 from easylaunch.distributed.hosts import Hosts
@@ -162,3 +168,45 @@ def test_advantages_worked_out_on_paper():
 )
 def test_an_answer_may_be_the_last_message_in_any_format(answer, expected):
     assert built_in("exact_match=messages")(completions=["4", ""], messages=[answer] * 2) == expected
+
+
+def test_each_row_of_a_mix_has_its_own_answer_column_or_none():
+    groups = group("1", answer=1), group("2", solution=2), group("3", topic="x")
+    np.testing.assert_equal(rewarded(["final_number"], *groups)[0], [[1], [1], [np.nan]])
+    notices = []
+    rewards = ["final_number", "exact_match=gold", lambda completions, level: [5 if level == [None] else 0]]
+    totals, _ = Rewards(rewards, (), {}, Hosts(), on_missing=notices.append)(groups[2:], TrainerState(0, 1))
+    assert totals == [[5]] and [one.split("'")[1] for one in notices] == ["answer", "gold", "level"]
+
+
+def test_a_metric_that_only_some_steps_log_is_the_mean_of_those():
+    tally = Tally.from_metadata({"sums": {"loss": 4.0}, "steps": 2})
+    tally.add({"loss": 5.0, "logged/x": 1.0}, {})
+    tally.add({"loss": 3.0}, {})
+    assert tally.take_means(4) == {"loss": 3.0, "logged/x": 1.0}
+
+
+def test_functions_of_one_name_in_two_files_are_two_runs_wherever_the_files_lie():
+    Path("moved").mkdir()
+    folders = []
+    for file in ("strict.py", "lenient.py", "moved/strict.py"):
+        Path(file).write_text("def reward(completions): ...")
+        folders.append(tiny.config(objective={"rewards": [f"{file}:reward"]}, data={"max_completion_length": 4}).run_dir)
+    assert folders[0] == folders[2] != folders[1]
+
+
+def test_a_recipes_list_with_a_lambda_is_the_same_when_it_is_read_back():
+    Path("recipe.py").write_text(
+        "def good(completions): ...\n"
+        "config = {'objective': {'rewards': [good, 'length=3', lambda completions: 0]}}"
+    )
+    resolved = resolve(["recipe.py"])
+    Path("saved.toml").write_text(to_toml(resolved))
+    assert changes(tomllib.loads(to_toml(resolved)), resolve(["saved.toml"]).config) == []
+
+
+def test_a_module_beside_the_config_is_among_the_users_files():
+    Path("exp").mkdir()
+    Path("exp/marks.py").write_text("import functools\nscore = functools.partial(max, 0)")
+    Path("exp/grpo.toml").write_text('[objective]\nrewards = ["marks:score"]')
+    assert [Path(one.file).name for one in users_files(resolve(["exp/grpo.toml"]))] == ["marks.py"]

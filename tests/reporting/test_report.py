@@ -24,6 +24,11 @@ class Page(html.parser.HTMLParser):
         self.text += data
 
 
+def strokes(page):
+    """Each line of the plots, with its colour."""
+    return set(re.findall(r'<path d="([^"]*)"[^>]*stroke: (#\w+)', page))
+
+
 def test_a_report_shows_what_differs_and_stands_alone(cli):
     tiny.train("runs/a")
     tiny.train(f"runs/{ODD}", optimizer={"lr": 0.02})
@@ -38,6 +43,9 @@ def test_a_report_shows_what_differs_and_stands_alone(cli):
     assert (
         page.tags.count("svg") == 4 and "script" not in page.tags and ODD in page.text and "Gradient norm" in page.text
     )
+    page_of_one_order = Path("report.html").read_text()
+    cli("report", f"runs/{ODD}", "runs/a")
+    assert strokes(Path("report.html").read_text()) == strokes(page_of_one_order)  # As is the header, their legend.
     assert all(link.startswith(("#", "data:")) for link in page.links)
     assert cli("report", "runs/a", f"runs/{ODD}", "--out", "a.png")[0] == 0 and Path("a.png").read_bytes().startswith(
         b"\x89PNG"

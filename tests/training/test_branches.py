@@ -10,6 +10,9 @@ import pytest
 import easylaunch
 import tiny
 from easylaunch.reporting.comparison import load_runs
+from easylaunch.runs.folder import RunFolder
+from easylaunch.schema.loading import resolve
+from easylaunch.training.branching import with_skipped_range
 
 CACHED = {"path": "a.jsonl", "packing": False}
 STREAMED = {"path": "s", "packing": False, "streaming": True, "shuffle_buffer": 12, "cursors": 2}
@@ -223,3 +226,15 @@ def test_a_ramp_and_a_budget_train_each_row_once_and_resume_exactly(data):
         assert batches(easylaunch.resume, f"trunk@{step}") == whole[step:]
     tiny.assert_same_bits(tiny.stored("trunk", 7), tiny.stored("trunk", "7.rewound"))
     assert batches(easylaunch.resume, "trunk", train={"tokens": 26 * 16 + 1}) and tiny.record("trunk")["step"] == 8
+
+
+def test_a_count_of_skipped_batches_means_the_same_steps_when_the_command_is_repeated(whole):
+    def skipped(rewind_to=None, overwrite=False, **train):
+        resolved = resolve([tiny.TINY], overrides={"train": {"skip_batches": 2, **train}})
+        return with_skipped_range(resolved, RunFolder("whole"), rewind_to, overwrite).config.train.skip_batches
+
+    shutil.copytree("whole", "trunk")
+    RunFolder("whole").update(rewound_to="best", rewound_step=1, trunk="trunk@4")
+    assert skipped("3") == ("4-5",) and skipped("best") == ("2-3",)  # Neither step has a checkpoint now.
+    assert skipped(branch_from="trunk") == ("5-6",) and skipped(branch_from="trunk@2") == ("3-4",)
+    assert skipped(branch_from="trunk", overwrite=True) == ("7-8",)

@@ -69,6 +69,7 @@ def score(
     config = resolved.config
     if problems := list(config.objective_problems()):
         raise ConfigError(*problems)
+    config.eval.check_tasks()
     config.check_data(training=False)
     if not checkpoint and (start := config.train.branch_from or config.train.fork_from):
         return _score(resolved, find_checkpoint(start), is_own=bool(config.train.branch_from))
@@ -113,7 +114,9 @@ def _score(resolved: Resolved[Config], checkpoint: CheckpointRef | None, is_own:
         if warning := unused_accelerator_warning(jax.default_backend()):
             log.warning(warning)
         context = Context(config, log, training=False, hosts=job.hosts)
-        context.total_steps = checkpoint.step if checkpoint else 0
+        step = checkpoint.step if checkpoint else 0
+        planned_steps = checkpoint.folder.record().total_steps if checkpoint and is_own else None
+        context.total_steps = planned_steps or max(step, 1)  # A reward function may divide by it.
         if checkpoint:
             use_checkpoint(context, checkpoint, is_own)
             _warn_of_differences(checkpoint, context, is_own)
@@ -144,7 +147,7 @@ def _score(resolved: Resolved[Config], checkpoint: CheckpointRef | None, is_own:
             folder = checkpoint.folder if checkpoint and is_own and not _model_changes(checkpoint, config) else None
             evaluator.prepare(prepare, functools.cache(starting_weights), folder)
         hooks = restore_hooks(checkpoint, layout, config.hooks) if checkpoint and is_own else {}
-        return evaluator(State(weights, {}, None, hooks=hooks).eval_weights, log, context.total_steps) or {}
+        return evaluator(State(weights, {}, None, hooks=hooks).eval_weights, log, step) or {}
 
 
 def _model_changes(checkpoint: CheckpointRef, config: Config) -> list[Change]:

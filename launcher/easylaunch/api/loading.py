@@ -14,12 +14,14 @@ from easylaunch.generation.loading import (
 )
 from easylaunch.reporting.log import Log
 
+_BATCH_SIZE = 8
+
 
 def load(
     name: str | os.PathLike[str],
     *,
     context: int | None = None,
-    batch_size: int = 8,
+    batch_size: int = _BATCH_SIZE,
     trust_code: bool = False,
     **sections: Any,
 ) -> Any:
@@ -41,5 +43,9 @@ def load(
         if makes_images(model_ref):
             return load_image_model(model_ref, log, batch_size)
         if has_score_head(model_ref):
+            if context or batch_size != _BATCH_SIZE:
+                raise UsageError(
+                    "A model with a score head takes whole texts, and packs them. Remove context and batch_size."
+                )
             return load_scorer(model_ref, log)
         return Model(load_generator(model_ref, log), batch_size)

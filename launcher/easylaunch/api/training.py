@@ -114,6 +114,7 @@ def launch(
                     attempt = _open(folder, resolved, job, overwrite, resuming, rewind_to)
                 stack.enter_context(folder.uploading(log.warning))
                 if not attempt.is_finished:
+                    config.eval.check_tasks()
                     config.check_data(training=True)
                 stack.enter_context(_recording_failure(attempt, job))
                 context = _context_for(attempt, job, signals, resuming)
@@ -198,21 +199,21 @@ def _context_for(attempt: RunAttempt, job: Job, signals: Signals, resuming: bool
         log.info(notice)
     config = attempt.resolved.config
     context = Context(config, log, hosts=job.hosts, inherited=Inherited(attempt.previous))
+    newly_set = [change.key for change in attempt.changes] if attempt.previous else None
+    for warning in unused_keys(attempt.resolved, newly_set):
+        log.warning(warning)
     if attempt.previous:
         context.inherited.base_ref = folder.base_model_ref()
         context.record.revisions = dict(attempt.previous.revisions)
         attempt.check_base(context)
         if not attempt.lost_config:
             context.inherited.tokenizer_path = folder.tokenizer_for(config.data, always=resuming)
-    else:
-        for warning in unused_keys(attempt.resolved):
-            log.warning(warning)
-        if trunk := attempt.trunk:
-            record = trunk.folder.record()
-            tokenizer = trunk.folder.tokenizer_for(config.data, always=True)
-            context.inherited = Inherited(record, trunk.folder.base_model_ref(), tokenizer)
-            if not any(change.key.endswith(".revision") for change in attempt.changes_from_trunk):
-                context.record.revisions = dict(record.revisions)
+    elif trunk := attempt.trunk:
+        record = trunk.folder.record()
+        tokenizer = trunk.folder.tokenizer_for(config.data, always=True)
+        context.inherited = Inherited(record, trunk.folder.base_model_ref(), tokenizer)
+        if not any(change.key.endswith(".revision") for change in attempt.changes_from_trunk):
+            context.record.revisions = dict(record.revisions)
     return context
 
 

@@ -16,7 +16,7 @@ from easylaunch.models.settings.recurrent import Recurrent
 from easylaunch.objectives.settings import Distill
 from easylaunch.schema.loading import resolve
 
-_AS_THE_TRAINED_MODEL = ("dtype", "attention", "experts_kernel")
+_SHARED_SETTINGS = ("dtype", "attention", "experts_kernel")
 
 
 class FrozenModel:
@@ -30,7 +30,7 @@ class FrozenModel:
             raise ConfigError(f"{key}: {name} is no model of text. Give another.")
         if isinstance(trained.config.model, Network):
             for one in fields_of(type(model)).keys() & fields_of(type(trained.config.model)).keys():
-                if one in _AS_THE_TRAINED_MODEL:
+                if one in _SHARED_SETTINGS:
                     model = with_value(model, (one,), getattr(trained.config.model, one))
         if not isinstance(model, Recurrent):  # Its decay rates would lose too much precision.
             model = with_value(model, ("param_dtype",), model.dtype_on(trained.mesh.devices.flat[0].platform))
@@ -39,12 +39,14 @@ class FrozenModel:
         self.context.mesh = trained.mesh
         self.context.record.choices["remat"] = "none"
         # The kernels that the run has chosen for this model are kept, as its own are, so that a resume is exact.
-        prefix = f"{key.removeprefix('objective.').split()[0]}_"
+        prefix = f"{key.removeprefix('objective.').split()[0]}{len(trained.frozen_models) or ''}_"
         earlier = trained.inherited.choices.items()
         self.context.inherited.choices = {one.removeprefix(prefix): x for one, x in earlier if one.startswith(prefix)}
         self.layout = self.context.layout = build_model(self.context, announce=False)
         chosen = self.context.record.choices.items()
-        trained.record.choices |= {prefix + one: value for one, value in chosen if "attention" in one}
+        trained.record.choices |= {
+            prefix + one: value for one, value in chosen if one.startswith(("attention", "experts"))
+        }
 
     @functools.cached_property
     def weights(self) -> Weights:

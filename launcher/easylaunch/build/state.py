@@ -66,7 +66,7 @@ def restore_state(context: Context, checkpoint: CheckpointRef, updater: Updater,
     optimizer = restore_optimizer(checkpoint, updater, weights, context.log)
     hooks = restore_hooks(checkpoint, updater.layout, hook_names)
     monitor = LossMonitor(**metadata.get("loss_monitor", {"last_normal_step": checkpoint.step + 1}))
-    tally = Tally(**metadata["tally"])
+    tally = Tally.from_metadata(metadata["tally"])
     return State(weights, frozen, optimizer, checkpoint.step, metadata["cursor"], hooks, tally, monitor)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 @dataclass
 class Tally:
     sums: dict[str, float] = field(default_factory=dict)
-    """Each averaged metric's sum since the last line of metrics, over `steps` applied updates."""
-    steps: int = 0
+    """Each averaged metric's sum since the last line of metrics."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """The updates in each sum. A reward function may log a metric in only some."""
     totals: dict[str, float] = field(default_factory=dict)
     """Counts, such as tokens, since the start of the run."""
     skipped: int = 0
@@ -18,11 +19,20 @@ class Tally:
     line_step: int = 0
     """The step of the last line of metrics."""
 
+    @classmethod
+    def from_metadata(cls, stored: dict[str, Any]) -> "Tally":
+        """Version 0.1 stored one count for all the sums, as "steps"."""
+        values = dict(stored)
+        if "steps" in values:
+            values["counts"] = dict.fromkeys(values["sums"], values.pop("steps"))
+        return cls(**values)
+
     def add(self, means: dict[str, Any], totals: dict[str, Any]) -> None:
         for sums, values in ((self.sums, means), (self.totals, totals)):
             for name, value in values.items():
                 sums[name] = sums.get(name, 0) + value
-        self.steps += 1
+        for name in means:
+            self.counts[name] = self.counts.get(name, 0) + 1
         self.streak = 0
 
     def skip(self) -> None:
@@ -30,8 +40,8 @@ class Tally:
         self.streak += 1
 
     def take_means(self, step: int) -> dict[str, float]:
-        means = {name: total / self.steps for name, total in self.sums.items()}
-        self.sums, self.steps = {}, 0
+        means = {name: total / self.counts[name] for name, total in self.sums.items()}
+        self.sums, self.counts = {}, {}
         self.line_step = step
         return means
 

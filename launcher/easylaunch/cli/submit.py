@@ -89,6 +89,8 @@ class Submit:
         from easylaunch.jobs.sweeps import Sweep, members
 
         runs = members(self.sweep, lambda values: resolve(self.layers.files, [*self.layers.flags, *values]))
+        for notice in dict.fromkeys(notice for run in runs for notice in run.notices):
+            print_notice(notice)
         sweep = Sweep(runs, self.max_parallel, self.overwrite, self.dry_run)
         self._check_fit(runs)
         if self.dry_run:

@@ -57,8 +57,8 @@ def users_files(resolved: Resolved[Any]) -> list[UserFile]:
     for function in _functions(resolved):
         if function.place.endswith(".py"):
             files.append(function.place)
-        elif function.function.__module__ == function.place:
-            in_packages.append(imports.user_file_of(function.function))
+        else:
+            in_packages.append(imports.user_file_of_module(function.place))
     standalone = [UserFile(file, os.path.dirname(file)) for file in files if file and file.lower().endswith(".py")]
     return [
         user_file

@@ -44,11 +44,12 @@ class NamedFunction(str):
     function: Callable[..., Any]
     place: str
     """A file or a module."""
+    __qualname__: str
 
     @classmethod
     def of(cls, function: Callable[..., Any], place: str, name: str) -> Self:
         named = cls(f"{place}:{name}")
-        named.function, named.place = function, place
+        named.function, named.place, named.__qualname__ = function, place, name
         return named
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -87,7 +88,7 @@ def _find(value: Any, origin: Origin, kind: Functions) -> Any:
 
 
 def _named_if_possible(function: Callable[..., Any]) -> Any:
-    """A lambda, a closure or a function from a notebook has no name that another process could find it by."""
+    """Wraps a module's top-level function as a `NamedFunction`. No other process could find a lambda or a closure."""
     name = getattr(function, "__name__", "")
     module = sys.modules.get(getattr(function, "__module__", ""))
     is_top_level = getattr(module, name, None) is function

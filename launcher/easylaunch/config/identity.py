@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -24,16 +25,19 @@ class Change(NamedTuple):
         return f"{self.key}: {toml_value(self.old)} → {toml_value(self.new)}"
 
 
-def comparable(value: Any, names_code: bool) -> Any:
-    """Strips `value` of what may change within a run: the file that a class or object is from, and a URL's password."""
-    return without_secrets(_without_place(value, names_code))
+def comparable(value: Any, setting: Setting) -> Any:
+    """Strips a value of `setting` of what may change within a run: where its code lies, and a URL's password."""
+    return without_secrets(_without_place(value, setting))
 
 
-def _without_place(value: Any, names_code: bool) -> Any:
-    if names_code and isinstance(value, list):
-        return [_without_place(item, names_code) for item in value]
-    if names_code and names_function(value):
-        return value.rsplit(":", 1)[-1]
+def _without_place(value: Any, setting: Setting) -> Any:
+    if setting.names_code and isinstance(value, list):
+        return [_without_place(item, setting) for item in value]
+    if setting.names_code and names_function(value):
+        place, name = value.rsplit(":", 1)
+        # Functions in different files often share a name, such as `reward`.
+        module = os.path.basename(place.removesuffix(".py").removesuffix("/__init__")).rpartition(".")[2]
+        return name if setting.picks_class else f"{module}:{name}"
     return {OBJECT: value[OBJECT]} if isinstance(value, dict) and OBJECT in value else value
 
 
@@ -45,7 +49,7 @@ def digest(config: Any, also: Collection[Key] = (), with_secrets: bool = False) 
     """
     normalized = _without_place if with_secrets else comparable
     defining = {
-        dotted(setting.key): normalized(setting.plain, setting.names_code)
+        dotted(setting.key): normalized(setting.plain, setting)
         for setting in settings(config)
         if setting.role is not Role.EXECUTION and (not setting.at_default or setting.key in also)
     }
@@ -59,7 +63,7 @@ def changes(saved: dict[str, Any], config: Any) -> list[Change]:
     for setting in settings(config):
         if any(setting.key[: len(section)] == section for section in retyped):
             continue
-        old, new = (comparable(value, setting.names_code) for value in (_saved(saved, setting), setting.plain))
+        old, new = (comparable(value, setting) for value in (_saved(saved, setting), setting.plain))
         if old != new:
             found.append(Change(dotted(setting.key), old, new, setting.role))
             if setting.picks_class:

@@ -103,6 +103,11 @@ def importing_from(roots: Sequence[str], first: bool = True) -> Iterator[None]:
 
 def user_file_of(cls: Any) -> UserFile | None:
     """Where `cls` is from, if its module is next to a recipe or the running script, or in the working directory."""
+    return _class_files.get(cls) or user_file_of_module(cls.__module__)
+
+
+def user_file_of_module(name: str) -> UserFile | None:
+    if name in _neighbours:
+        return _neighbours[name][0]
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    roots = [os.getcwd(), *([os.path.dirname(os.path.abspath(script))] if script else [])]
-    return _class_files.get(cls) or _user_file(cls.__module__, roots)
+    return _user_file(name, [os.getcwd(), *([os.path.dirname(os.path.abspath(script))] if script else [])])

@@ -136,9 +136,11 @@ class _Merger:
                 if isinstance(entry.value, Blank):
                     clearing = ", write null to clear it" if type(None) in alternatives(hint) else ""
                     raise ValueError(f"has no value. Give one{clearing}, or remove the line")
-                if self.takes_code and entry.table and OBJECT in entry.table:
-                    if entry is entries[-1]:
-                        entry = _recover(entry, key)
+                is_object = self.takes_code and bool(entry.table and OBJECT in entry.table)
+                is_recovered = is_object and entry is entries[-1]
+                if is_recovered:
+                    entry = _recover(entry, key)
+                if is_object and not (is_recovered and takes_functions(hint)):
                     value = entry.bare()
                 elif takes_functions(hint):
                     value = find_functions(entry.bare(), hint, entry.source)

@@ -159,11 +159,12 @@ _OPTIMIZATION = {
     ),
     **_none("optim_args lr_scheduler_kwargs", "Each option is a key of the optimizer or scheduler section."),
     **_none("average_tokens_across_devices", "The loss is always the mean over the whole batch."),
+    **_ours("model.router_aux_loss_coef", "router_aux_loss_coef"),
     **_none("disable_dropout", "There is no dropout unless you set it."),
     **_none(
         "neftune_noise_alpha label_smoothing_factor loss_weights ld_alpha rpo_alpha f_divergence_type "
         "f_alpha_divergence_coef use_weighting dpo_use_weighting discopop_tau sync_ref_model ref_model_* "
-        "optim_target_modules router_aux_loss_coef top_entropy_quantile entropy_coef off_policy_mask_threshold",
+        "optim_target_modules top_entropy_quantile entropy_coef off_policy_mask_threshold",
         "The method is not built in.",
     ),
 }

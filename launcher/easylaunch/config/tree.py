@@ -44,6 +44,10 @@ class Setting(NamedTuple):
         return [one for one in values if isinstance(one, NamedFunction)]
 
 
+PATH_KEYS = ("run_dir", "eval_path", "sets", "prompts", "tasks", "fork_from", "branch_from")
+"""The keys that may hold paths, besides those whose role is LOCATION."""
+
+
 def dotted(key: Key) -> str:
     return ".".join(map(str, key))
 

@@ -119,6 +119,8 @@ class Files(Settings):
 
     def stream_problems(self) -> Iterator[str]:
         if self.streaming:
+            if self.max_rows and (self.cursors or 1) > 1:
+                yield "max_rows gives a stream one reader. Remove cursors."
             return
         for key in ("shuffle_buffer", "cursors", "skip_faulty_rows"):
             if getattr(self, key) != getattr(Files, key):

@@ -10,13 +10,13 @@ from typing import Any
 
 from easylaunch.config.fields import Role
 from easylaunch.config.identity import comparable
-from easylaunch.config.tree import dotted, settings
+from easylaunch.config.tree import PATH_KEYS, dotted, settings
 from easylaunch.distributed.hosts import Hosts
 from easylaunch.errors import RunError, UsageError
 from easylaunch.runs.folder import RunFolder
 from easylaunch.runs.provenance import versions
 
-_PER_HOST_PATHS = ("run_dir", "cache_dir", "eval_path", "sets", "pretrained", "fork_from", "branch_from")
+_PER_HOST_PATHS = (*PATH_KEYS, "cache_dir", "pretrained")
 """Settings whose paths may differ between hosts. The contents are compared instead."""
 _VISIBLE_SECONDS = 10
 """How many seconds to wait for a network file system to show a new file."""
@@ -49,7 +49,7 @@ def check_config(hosts: Hosts, config: Any, **options: Any) -> None:
     if hosts.count == 1:
         return
     values = {
-        dotted(one.key): comparable(one.plain, one.names_code)
+        dotted(one.key): comparable(one.plain, one)
         for one in settings(config)
         if one.key[0] != "distributed" and one.key[-1] not in _PER_HOST_PATHS and one.role is not Role.LOCATION
     }

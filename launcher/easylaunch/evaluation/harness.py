@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from easylaunch.errors import ConfigError
-from easylaunch.evaluation.live import LiveModel, Question
+from easylaunch.evaluation.live import GenerationRequest, LiveModel
 from easylaunch.generation.likelihood import Continuation, Likelihood
+from easylaunch.generation.settings import FILTERS
 
 _variables = set(os.environ)
 try:
@@ -21,7 +22,6 @@ finally:  # Importing lm-eval sets a variable for the hub's client, and our impo
 
 _OPTIONS = {"max_gen_toks": "max_tokens", "num_beams": "beams"}
 _OPTIONS |= {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "length_penalty")}
-_SAMPLING_ONLY = ("top_k", "top_p", "min_p")
 
 
 class HarnessModel(TemplateLM):
@@ -78,7 +78,7 @@ class HarnessModel(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        questions = [self.question(request.task_name, *request.args) for request in requests]
+        questions = [self.generation_request(request.task_name, *request.args) for request in requests]
         with contextlib.redirect_stderr(self._stderr):
             replies = self._model.replies(questions)
         return [
@@ -86,14 +86,14 @@ class HarnessModel(TemplateLM):
             for question, reply in zip(questions, replies, strict=True)
         ]
 
-    def question(self, task: str, prompt: str, generation_kwargs: dict[str, Any]) -> Question:
+    def generation_request(self, task: str, prompt: str, generation_kwargs: dict[str, Any]) -> GenerationRequest:
         given = normalize_gen_kwargs(generation_kwargs)
-        stops, samples = given.pop("until"), given.pop("do_sample")
+        stops, do_sample = given.pop("until"), given.pop("do_sample")
         if unknown := sorted(given.keys() - _OPTIONS.keys()):
             raise ConfigError(f"eval.tasks: {task} generates with {unknown[0]}, which is not implemented. Remove it.")
-        options: dict[str, Any] = {"temperature": float(samples), "stop": list(filter(None, stops))}
-        options |= {_OPTIONS[name]: value for name, value in given.items() if samples or name not in _SAMPLING_ONLY}
+        options: dict[str, Any] = {"temperature": 1.0 if do_sample else 0.0, "stop": list(filter(None, stops))}
+        options |= {_OPTIONS[name]: value for name, value in given.items() if do_sample or name not in FILTERS}
         if (room := self._model.max_length - options["max_tokens"]) < 1:
             fault = f"{task} generates up to {options['max_tokens']:,} tokens, which leaves its prompts no room"
             raise ConfigError(f"eval.tasks: {fault}. Raise eval.max_length from {self._model.max_length:,}.")
-        return Question(self.tok_encode(prompt)[-room:] or [self.prefix_token_id], options)
+        return GenerationRequest(self.tok_encode(prompt)[-room:] or [self.prefix_token_id], options)

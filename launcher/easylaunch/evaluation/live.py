@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from easylaunch.build.compiling import Compiler
 from easylaunch.context import Context
@@ -20,18 +20,30 @@ from easylaunch.generation.settings import sampling_for
 from easylaunch.generation.text import Detokenizer, Reply
 from easylaunch.hub.pretrained import stop_ids, trained_generation
 from easylaunch.models.layout import Weights
+from easylaunch.models.parts import is_built_in
+from easylaunch.models.settings import Transformer
+from easylaunch.objectives.head import takes_segments
 
 _FEW_REPLIES = 8
+_MEMORY_ADVICE = "Lower eval.concurrent_replies or eval.max_length, which size the cache."
 
 
 class Stopped(Exception):
     """The run was asked to stop during an evaluation."""
 
 
-class Question(NamedTuple):
+class GenerationRequest(NamedTuple):
     ids: list[int]
     options: Mapping[str, Any]
-    """Those of `Sampling`, with max_tokens among them."""
+    """Sampling options. They must include max_tokens."""
+
+
+def _isolates_segments(context: Context) -> bool:
+    """Whether texts can share a row. A user's model or mixer is trusted with that only if it trains on packed rows."""
+    model = context.layout.model(cast(Weights, context.layout.shapes))
+    settings = context.config.model
+    is_ours = is_built_in(type(model)) and not (isinstance(settings, Transformer) and settings.parts)
+    return takes_segments(model) and (is_ours or "segments" in (context.row or {}))
 
 
 class LiveModel:
@@ -42,9 +54,9 @@ class LiveModel:
         self._context, self._compiler, self._ending = context, compiler, ending
         self.tokenizer = context.tokenizer
         self._detokenizer = Detokenizer(self.tokenizer)
-        is_run = context.training or context.inherited.record is not None
+        is_run = context.run_record is not None
         self.max_length = context.config.eval.max_length or context_of(context.config, None, trained=is_run)
-        self._likelihoods = Likelihoods(compiler, context.layout)
+        self._likelihoods = Likelihoods(compiler, context.layout, packs=_isolates_segments(context))
         self._generator = functools.cache(self._new_generator)
 
     @contextlib.contextmanager
@@ -60,7 +72,7 @@ class LiveModel:
         with self._task("Scoring", len(continuations)) as advance:
             return self._likelihoods(continuations, self._weights, self.max_length, advance)
 
-    def replies(self, questions: Sequence[Question]) -> list[Reply]:
+    def replies(self, questions: Sequence[GenerationRequest]) -> list[Reply]:
         """The cache is only as long as these questions need, and is freed on return."""
         longest = max(len(one.ids) + one.options["max_tokens"] for one in questions)
         generator = self._generator(bucket(longest, max(longest, self.max_length), least=128))
@@ -76,7 +88,7 @@ class LiveModel:
             if len(requests) > _FEW_REPLIES and self._context.hosts.count == 1:
                 generator.engine(slots).compile_all()
             with self._task("Generating", len(requests)) as advance:
-                for reply in Model(generator, slots).replies_to(requests):
+                for reply in Model(generator, slots, memory_advice=_MEMORY_ADVICE).replies_to(requests):
                     replies.append(reply)
                     advance(1)
         finally:
@@ -87,7 +99,7 @@ class LiveModel:
     def _generation(self) -> dict[str, Any]:
         """The generation config. A run has recorded its base's by its first evaluation."""
         context = self._context
-        if record := context.record if context.training else context.inherited.record:
+        if record := context.run_record:
             return trained_generation(record)
         return context.pretrained.generation() if context.pretrained else {}
 

@@ -10,16 +10,19 @@ import numpy as np
 
 from easylaunch.build.compiling import Compiler
 from easylaunch.config.fields import fields_of
+from easylaunch.config.identity import comparable
+from easylaunch.config.tree import settings
 from easylaunch.context import Context
 from easylaunch.data.batches import evaluation_batches
 from easylaunch.data.chat.dataset import splits
 from easylaunch.data.chat.prompts import PromptRow, prompts_in
 from easylaunch.data.chat.replies import ReplyGroup, SampledReply
+from easylaunch.data.chat.row_flags import is_labelled_false
 from easylaunch.data.settings import Examples, Prompts
-from easylaunch.errors import naming
-from easylaunch.evaluation.live import LiveModel, Question
+from easylaunch.errors import DataError, naming
+from easylaunch.evaluation.live import GenerationRequest, LiveModel
 from easylaunch.models.layout import Weights
-from easylaunch.objectives.rewards import Progress, Rewards, reward_names
+from easylaunch.objectives.rewards import Progress, Rewards
 from easylaunch.reporting.log import Log
 
 _NOT_FOR_PROMPTS = ("packing", "seq_len", "streaming", "shuffle_buffer", "cursors", "skip_faulty_rows")
@@ -46,7 +49,13 @@ def held_out_prompts(data: Examples, context: Context) -> list[PromptRow]:
         count = len(splits(data, silent)["eval"].rows.spans)
     held = _LastRows(rows, count)
     batches = evaluation_batches(held, config.train.batch_size, config.eval.max_batches)
-    return [prompt for batch in batches for prompt in prompts_in(batch)]
+    prompts = [prompt for batch in batches for prompt in prompts_in(batch)]
+    if not isinstance(data, Prompts):  # A bad answer is nothing to compare a reply with.
+        label = data.named_columns().get("label")
+        prompts = [prompt for prompt in prompts if not is_labelled_false(prompt.columns, label)]
+    if not prompts:
+        raise DataError("every held-out row is labelled false. Hold out more, or set eval.prompts.")
+    return prompts
 
 
 @dataclasses.dataclass
@@ -61,21 +70,25 @@ class _LastRows:
         return self.rows.take(indices + len(self.rows) - len(self))
 
 
-def _continues_text(context: Context) -> bool:
-    """Whether the model is a run on plain text, whose tokenizer may still have a chat template that it never saw."""
-    record = context.record if context.training else context.inherited.record
-    return record is not None and record.chat_tokens is None
+def _own_prompts(context: Context) -> Prompts:
+    """The settings that read eval.prompts, and render them as the run's rows were rendered."""
+    prompts, record = context.config.evaluation_prompts(), context.run_record
+    if record is None:
+        return prompts
+    if record.chat_tokens is None:  # A run on plain text. Its tokenizer may have a template that it never saw.
+        return dataclasses.replace(prompts, chat_template="raw")
+    kwargs = (record.chat_template_kwargs or {}) | prompts.chat_template_kwargs
+    return dataclasses.replace(prompts, chat_template_kwargs=kwargs)
 
 
 class ReplyScores:
     def __init__(self, context: Context, compiler: Compiler) -> None:
         config = context.config
         self._total_steps = context.total_steps
-        sets = ({"": config.data} if config.data.evaluates else {}) | config.evaluation_sets()
         if config.eval.prompts:
-            sets = {"": config.evaluation_prompts()}
-            if _continues_text(context):
-                sets[""] = dataclasses.replace(sets[""], chat_template="raw")
+            sets = {"": _own_prompts(context)}
+        else:
+            sets = ({"": config.data} if config.data.evaluates else {}) | config.evaluation_sets()
         # Reading prompts may choose a chat template, which must not turn a run on plain text into one on chats.
         reading, template = context.for_evaluation(), context.tokenizer.chat_template
         reading.record = copy.deepcopy(context.record)
@@ -87,7 +100,8 @@ class ReplyScores:
         self._model = LiveModel(context, compiler, reading.record.end_of_turn)
         self._functions = Rewards(config.eval.metrics, (), {}, context.hosts, key="eval.metrics")
         asked = [(prompt.ids, prompt.columns) for prompts in self._prompts.values() for prompt in prompts]
-        self.identity = list(reward_names(config.eval.metrics)), config.eval.max_tokens, asked
+        metrics = [comparable(one.plain, one) for one in settings(config) if one.key == ("eval", "metrics")]
+        self.identity = metrics, config.eval.max_tokens, asked
         """Scores can be compared only if this is the same."""
 
     def __call__(self, weights: Weights, step: int, should_stop: Callable[[], Any]) -> dict[str, float]:
@@ -104,8 +118,10 @@ class ReplyScores:
 
     def _answered(self, prompts: list[PromptRow]) -> list[ReplyGroup]:
         greedy = {"temperature": 0, "beams": 1}
-        replies = self._model.replies([Question(one.ids, greedy | {"max_tokens": one.max_tokens}) for one in prompts])
-        return [
-            ReplyGroup(prompt, [SampledReply(reply.ids, reply.text, reply.finish_reason == "length", [], 0.0)])
-            for prompt, reply in zip(prompts, replies, strict=True)
-        ]
+        replies = self._model.replies(
+            [GenerationRequest(one.ids, greedy | {"max_tokens": one.max_tokens}) for one in prompts]
+        )
+        sampled = (
+            SampledReply(one.ids, self._model.text_of(one), one.finish_reason == "length", [], 0) for one in replies
+        )
+        return [ReplyGroup(prompt, [reply]) for prompt, reply in zip(prompts, sampled, strict=True)]

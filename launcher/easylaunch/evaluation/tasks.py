@@ -18,15 +18,16 @@ from easylaunch.config.functions import is_task_file
 from easylaunch.config.units import shown_path
 from easylaunch.context import Context
 from easylaunch.data.chat.examples import choose_template
-from easylaunch.errors import ConfigError, Error, did_you_mean, first_line
+from easylaunch.errors import ConfigError, Error, did_you_mean, first_line, naming
 from easylaunch.evaluation.live import LiveModel, Stopped
 from easylaunch.generation.prompts import PromptDefaults, PromptEncoder
+from easylaunch.generation.settings import sampling_for
 from easylaunch.models.layout import Weights
 from easylaunch.reporting.log import Log
 from easylaunch.schema.evaluation import Eval
 
 _PYTHON_SEED, _NUMPY_SEED, _FEWSHOT_SEED = 0, 1234, 1234
-"""Those of lm-eval's command, so that prompts are the same as there."""
+"""The default seeds of lm-eval's command, so that few-shot prompts are the same as there."""
 
 
 @contextlib.contextmanager
@@ -68,6 +69,8 @@ def _load_tasks(settings: Eval, log: Log) -> dict[str, Any]:
     for name, task in loaded["tasks"].items():
         if getattr(task, "UNSAFE_CODE", False):
             raise ConfigError(f"eval.tasks: {name} executes generated code, which easylaunch never does. Remove it.")
+        if getattr(task, "MULTIMODAL", False):
+            raise ConfigError(f"eval.tasks: {name} has images or sound, and tasks run on text alone. Remove it.")
         own = task.get_config("num_fewshot")
         if own == 0 and settings.num_fewshot:
             log.warning(f"eval.num_fewshot does not apply to {name}, whose own config allows no examples.")
@@ -104,20 +107,36 @@ class TaskScores:
         self._loaded = context.local_main_first(lambda: _load_tasks(settings, context.log))
         ending = PromptEncoder(tokenizer).chat.end_of_turn if settings.apply_chat_template else None
         self._model = LiveModel(context, compiler, ending)
-        trained = PromptDefaults.of(context.record if context.training else context.inherited.record or context.record)
+        trained = PromptDefaults.of(context.run_record or context.record)
         template_kwargs = {
             **(trained.template_kwargs or {}),
             **getattr(context.config.data, "chat_template_kwargs", {}),
         }
         self._harness_model = HarnessModel(self._model, template_kwargs)
         tasks = self._loaded["tasks"]
-        for name, task in tasks.items():  # A fault in these would otherwise show only after the training.
-            if task.get_config("output_type") == "generate_until":
-                self._harness_model.question(name, "", task.get_config("generation_kwargs") or {})
+        self._prompt_options = {
+            "system_instruction": settings.system_instruction,
+            "apply_chat_template": settings.apply_chat_template,
+            "fewshot_as_multiturn": settings.apply_chat_template and settings.fewshot_as_multiturn,
+        }
+        if context.training:
+            for name, task in tasks.items():
+                self._try_first_question(name, task)
         files = [Path(name).read_bytes() for name in settings.tasks if is_task_file(name)]
         questions = {name: _digest(tasks[name].eval_docs, settings.limit) for name in sorted(tasks)}
         self.identity = files, questions, settings.task_options(), self._model.max_length
         """Scores can be compared only if this is the same."""
+
+    def _try_first_question(self, name: str, task: Any) -> None:
+        """Builds one prompt, since a fault in the task would otherwise show only after the training."""
+        model = self._harness_model
+        with _inside_lm_eval(name, self._log):
+            template = model.apply_chat_template if self._settings.apply_chat_template else None
+            task.build_all_requests(limit=1, chat_template=template, **self._prompt_options)
+        if task.get_config("output_type") == "generate_until":
+            request = model.generation_request(name, "", task.get_config("generation_kwargs") or {})
+            with naming(f"eval.tasks: {name}"):
+                sampling_for({}, request.options)
 
     def __call__(self, weights: Weights, step: int, should_stop: Callable[[], Any]) -> dict[str, float]:
         from lm_eval.evaluator import evaluate
@@ -132,9 +151,7 @@ class TaskScores:
                 limit=settings.limit,
                 bootstrap_iters=0,
                 log_samples=False,
-                system_instruction=settings.system_instruction,
-                apply_chat_template=settings.apply_chat_template,
-                fewshot_as_multiturn=settings.apply_chat_template and settings.fewshot_as_multiturn,
+                **self._prompt_options,
             )
         # A metric's key is METRIC,FILTER. Standard errors and counts are left out.
         return {

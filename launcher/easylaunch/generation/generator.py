@@ -22,18 +22,18 @@ from easylaunch.models.language import LanguageModel
 from easylaunch.models.layout import Layout
 from easylaunch.models.parts import is_built_in
 
+MEMORY_ADVICE = "Lower --context or --batch-size, which size the cache, or set --model.quantization."
 _MARKER_TOKENS = 32
 """Enough of a prompt's end to hold a marker, even with a token for each byte."""
 
 
 @contextlib.contextmanager
-def explaining_memory() -> Iterator[None]:
+def explaining_memory(advice: str = MEMORY_ADVICE) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        advice = "Lower --context or --batch-size, which size the cache, or set --model.quantization."
         raise Error(f"Out of memory: {str(error).splitlines()[0][:300]}\n{advice}") from error
 
 
@@ -80,7 +80,8 @@ class Generator:
             schemas = schemas_of(prompt.tools) if prompt.tools else None
             parser = ReplyParser(format, self.tokenizer.decode(prompt.ids[-_MARKER_TOKENS:]), schemas, prompt.one_call)
             markers = {special[one] for one in format.tokens(with_calls=bool(prompt.tools)) if one in special}
-            stops += [format.ending] if format.ending and prompt.tools else []
+            if format.ending and prompt.tools:
+                stops.append(format.ending)
         special_ids = [special.get(stop) for stop in stops]
         candidates = [*stop_ids(self.generation, self.tokenizer.eos_id), prompt.ending, *special_ids]
         stop_tokens = {one for one in candidates if isinstance(one, int)}

@@ -10,7 +10,7 @@ from easylaunch.build.step import forward_program
 from easylaunch.data.chat.packing import pack, packed_batch
 from easylaunch.generation.runner import bucket
 from easylaunch.models.layout import Layout, Weights
-from easylaunch.objectives.head import choice_log_probs, takes_segments
+from easylaunch.objectives.head import choice_log_probs
 from easylaunch.parallel.feed import Feed
 from easylaunch.parallel.microbatches import batch_devices
 
@@ -33,9 +33,9 @@ class Likelihood(NamedTuple):
 
 
 class Likelihoods:
-    def __init__(self, compiler: Compiler, layout: Layout) -> None:
+    def __init__(self, compiler: Compiler, layout: Layout, packs: bool) -> None:
         self._platform = compiler.mesh.devices.flat[0].platform
-        self._packs = takes_segments(layout.model(layout.shapes))  # type: ignore[arg-type]
+        self._packs = packs
         self._feed = Feed(compiler.mesh, batch_devices(compiler.mesh))
         self._program = forward_program(compiler, layout, choice_log_probs, 1)
 

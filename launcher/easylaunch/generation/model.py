@@ -8,7 +8,7 @@ from typing import Any
 from easylaunch.errors import Error, UsageError
 from easylaunch.generation import beams
 from easylaunch.generation.engine import Engine, Request
-from easylaunch.generation.generator import Generator, explaining_memory
+from easylaunch.generation.generator import MEMORY_ADVICE, Generator, explaining_memory
 from easylaunch.generation.prompts import Prompt
 from easylaunch.generation.sampling import Pick
 from easylaunch.generation.settings import ChatPrompt, sampling_for
@@ -23,9 +23,11 @@ class Model:
     Messages also take tools and chat_template_kwargs.
     """
 
-    def __init__(self, generator: Generator, batch_size: int, folder: str = "") -> None:
+    def __init__(
+        self, generator: Generator, batch_size: int, folder: str = "", memory_advice: str = MEMORY_ADVICE
+    ) -> None:
         """The paths of images are relative to `folder`."""
-        self._folder = folder
+        self._folder, self._memory_advice = folder, memory_advice
         self.tokenizer, self.context, self.batch_size = generator.tokenizer, generator.context, batch_size
         self._generator = generator
         self._unread: dict[Request, collections.deque[ReplyToken | Error]] = {}
@@ -72,8 +74,10 @@ class Model:
         """Yields the generated tokens in request order: all of the first request's, then the second's, and so on."""
         if any(request.sampling.beams > 1 for request in requests):
             for request in requests:
-                is_search = request.sampling.beams > 1
-                yield from ((request, one) for one in self._search(request)) if is_search else self._tokens([request])
+                if request.sampling.beams > 1:
+                    yield from ((request, token) for token in self._search(request))
+                else:
+                    yield from self._tokens([request])
             return
         engine = self._engine(self.batch_size if len(requests) > 1 else 1)
         engine.waiting += requests
@@ -111,7 +115,7 @@ class Model:
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
-            with explaining_memory():
+            with explaining_memory(self._memory_advice):
                 yield
         except BaseException:
             self._generator.start_afresh()

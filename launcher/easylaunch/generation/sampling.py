@@ -114,17 +114,17 @@ def _pick(batch: dict[str, Array], seen: Array) -> tuple[Any, Array]:
         return jnp.where(draws, found, logits.argmax(-1))
 
     tokens = lax.cond(draws.any(), drawn, lambda: logits.argmax(-1))
-    logprobs = jax.nn.log_softmax(raw)
+    logprobs = jax.nn.log_softmax(batch["logits"])[:, : seen.shape[1]]
     nothing = jnp.zeros((len(raw), most), jnp.float32), jnp.zeros((len(raw), most), jnp.int32)
     likeliest = lax.cond(batch["reports"], lambda: tuple(lax.top_k(logprobs, most)), lambda: nothing)
     token_logprobs = jnp.take_along_axis(logprobs, tokens[:, None], 1)[:, 0]
     return (tokens, token_logprobs, *likeliest), seen.at[slots, tokens].add(2, mode="drop")
 
 
-def _report(batch: dict[str, Array]) -> Any:
+def _report(batch: dict[str, Array], size: int) -> Any:
     logprobs = jax.nn.log_softmax(batch["logits"])
     token_logprobs = jnp.take_along_axis(logprobs, batch["tokens"][:, None], 1)[:, 0]
-    return batch["tokens"], token_logprobs, *lax.top_k(logprobs, min(MOST_LOGPROBS, logprobs.shape[1]))
+    return batch["tokens"], token_logprobs, *lax.top_k(logprobs[:, :size], min(MOST_LOGPROBS, size))
 
 
 def _picks(found: Any, counts: Sequence[int]) -> list[Pick]:
@@ -143,7 +143,7 @@ class Sampler:
         self._replicated = replicated = NamedSharding(compiler.mesh, PartitionSpec())
         program = partial(Program, compiler, donate_argnums=1, out_shardings=replicated)
         self._pick = program(_pick)
-        self._report = Program(compiler, _report, out_shardings=replicated)
+        self._report = Program(compiler, partial(_report, size=size), out_shardings=replicated)
         self._begin = program(lambda row, seen: seen.at[row["slot"]].set(row["seen"]))
         self._slots, self._size = slots, size
         self._empty = partial(jnp.zeros, (slots, size), jnp.int32, device=replicated)

@@ -12,8 +12,8 @@ from easylaunch.errors import UsageError
 MOST_LOGPROBS = 20
 Penalty = Annotated[float, Bounds(at_least=-2, at_most=2)]
 
-_FILTERS = ("top_k", "top_p", "min_p")
-_THEIR_NAMES = {key: key for key in ("temperature", *_FILTERS, "repetition_penalty", "length_penalty")}
+FILTERS = ("top_k", "top_p", "min_p")
+_THEIR_NAMES = {key: key for key in ("temperature", *FILTERS, "repetition_penalty", "length_penalty")}
 _THEIR_NAMES |= {"max_tokens": "max_new_tokens", "stop": "stop_strings", "beams": "num_beams"}
 # Generation config keys that are not implemented, each with the value at which it has no effect.
 _NOT_IMPLEMENTED = {
@@ -84,7 +84,7 @@ def sampling_for(generation: Mapping[str, Any], given: Mapping[str, Any]) -> Sam
         for key, name in _THEIR_NAMES.items()
         if key not in own and generation.get(name) is not None
     }
-    filters = bool(own.keys() & _FILTERS)
+    filters = bool(own.keys() & FILTERS)
     if own.get("beams", 1) > 1 and (filters or own.get("temperature")):
         raise UsageError("Beam search draws nothing. Leave out beams, or temperature, top_k, top_p and min_p.")
     if filters or own.get("temperature") or "logprobs" in own:

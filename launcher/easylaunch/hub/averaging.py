@@ -1,11 +1,14 @@
 """The mean of several checkpoints' weights, for an export."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from easylaunch.checkpoint.index import CheckpointRef, find_checkpoint
 from easylaunch.errors import UsageError
+from easylaunch.hub.configs import canonical_architecture
+from easylaunch.hub.parts import settings_in
 from easylaunch.hub.pretrained import PretrainedRun
+from easylaunch.models.settings import LanguageNetwork
 
 if TYPE_CHECKING:
     from easylaunch.hub.tensors import Tensors
@@ -18,7 +21,8 @@ class AveragedRun(PretrainedRun):
         checkpoints = [
             find_checkpoint(f"{run.folder.location}@{one}" if one.isdecimal() else one) for one in references
         ]
-        if len({one.reference for one in checkpoints}) < max(len(checkpoints), 2):
+        has_repeats = len({one.reference for one in checkpoints}) < len(checkpoints)
+        if len(checkpoints) < 2 or has_repeats:
             raise UsageError("--average needs two or more checkpoints, each named once. Give steps, as in 800 900.")
         own = [one for one in checkpoints if one.folder.location == run.folder.location]
         super().__init__(max(own, key=lambda one: one.step, default=run), name, base)
@@ -29,19 +33,29 @@ class AveragedRun(PretrainedRun):
                 raise UsageError(f"{fault}, so their weights have no mean. Leave it out of --average.")
 
     def _differences(self, other: PretrainedRun) -> list[str]:
-        keys = ["type", *(self.model_config.architecture_keys if self.is_built_in else ())]
-        differing = [f"model.{key}" for key in keys if self.config["model"].get(key) != other.config["model"].get(key)]
-        if self.record.content.get("data.tokenizer") != other.record.content.get("data.tokenizer"):
-            differing.append("data.tokenizer")
-        return [key for key in differing if key != "model.max_position_embeddings"]
+        own, theirs = _meaning(self), _meaning(other)
+        return [key for key in own | theirs if own.get(key) != theirs.get(key)]
 
     def tensors(self) -> "Tensors":
         from easylaunch.hub.tensors import averaged
 
-        first, *others = found = [member.tensors() for member in self.members]
+        found = [member.tensors() for member in self.members]
+        first, *others = found
         for member, tensors in zip(self.members[1:], others, strict=True):
             if {name: one.shape for name, one in tensors.items()} != {name: one.shape for name, one in first.items()}:
                 raise UsageError(
                     f"{member.checkpoint} has other weights than {self.members[0].checkpoint}. Leave it out."
                 )
         return {name: averaged([tensors[name] for tensors in found]) for name in first}
+
+
+def _meaning(run: PretrainedRun) -> dict[str, Any]:
+    """The settings that give a run's weights their meaning, by key."""
+    model = {"type": run.config["model"]["type"]}
+    if run.is_built_in:
+        model |= canonical_architecture(run.model_config) | settings_in(run.config["model"])
+        model.pop("max_position_embeddings", None)
+        if isinstance(run.model_config, LanguageNetwork):
+            model["labels"] = run.model_config.labels
+    found = {f"model.{key}": value for key, value in model.items()}
+    return found | {"data.tokenizer": run.record.content.get("data.tokenizer")}

@@ -21,7 +21,8 @@ _DROPOUT = re.compile(r".*(dropout|pdrop)")
 _HARMLESS = re.compile(
     r"_.*|.*_token_id|summary_.*|unsloth_.*|.*_version|(torch_)?dtype|use_cache|cache_implementation|initializer_range"
     r"|pretraining_tp|is_llama_config|transformers\.js_config|task_specific_params|n_ctx|reorder_and_upcast_attn"
-    r"|id2label|label2id|output_.*|return_dict|gradient_checkpointing|tokenizer_class|max_length|do_sample|temperature"
+    r"|id2label|label2id|return_dict|gradient_checkpointing|tokenizer_class|max_length|do_sample|temperature"
+    r"|output_(attentions|hidden_states|router_logits|scores|logits|past)"
     r"|top_[kp]|use_flash_attn|attn_implementation|sliding_window_size|predict_special_tokens"
     r"|max_sequence_length|(length|repetition)_penalty|num_(beams|beam_groups|return_sequences)|typical_p"
 )
@@ -103,8 +104,8 @@ def _settings(
         _refuse(vision, [*ignored, *vision_configs.ENCODER_HARMLESS], f"{where}, vision_config", name)
     usual = [key for key, value in family.required_values.items() if config.get(key) in (None, value)]
     _refuse(rest, [*ignored, *family.ignored_keys, *usual], where, name)
-    for key in family.required_values.keys() - {*usual, *ignored}:
-        raise ConfigError(_unknown(where, key, config[key], name))
+    if unusual := sorted(family.required_values.keys() - {*usual, *ignored}):
+        raise ConfigError(*(_unknown(where, key, config[key], name) for key in unusual))
     return settings
 
 
@@ -240,9 +241,5 @@ def model_config_of(table: dict[str, Any], where: str) -> Network:
 def contradictions(mine: Network, theirs: Network) -> list[str]:
     """The architecture keys that were set in `mine` and that would change what `theirs` computes."""
     keys = [key for key in given(mine) if key in theirs.architecture_keys]
-    return [
-        key
-        for key in keys
-        if canonical_architecture(replace(theirs, **{key: getattr(mine, key)}))[key]
-        != canonical_architecture(theirs)[key]
-    ]
+    as_it_is = canonical_architecture(theirs)
+    return [key for key in keys if canonical_architecture(replace(theirs, **{key: getattr(mine, key)})) != as_it_is]

@@ -80,7 +80,7 @@ def canonical_decoder(model_config: Transformer) -> dict[str, Any]:
     for key, usual in (("global_head_dim", "head_dim"), ("num_global_key_value_heads", "num_key_value_heads")):
         if found[key] == found[usual]:
             found[key] = None
-    if not found["global_head_dim"]:
+    if not found["global_head_dim"] or FULL not in model_config.types_by_layer:
         found["query_pre_attn_scalar"] = model_config.query_pre_attn_scalar or model_config.head_dim
     if not model_config.rope_scaling and found["rope_local_base_freq"] == model_config.rope_theta:
         found["rope_local_base_freq"] = None

@@ -28,6 +28,9 @@ def merged(base: Tensors, adapter: Tensors, config: dict[str, Any], names: Names
     """
     adapter = {name.removeprefix(_ROOT): tensor for name, tensor in adapter.items()}
     adapter = {module_name(name, names.family): adapter[name] for name in _in_text_model(adapter, names, where)}
+    for key in ("alpha_pattern", "trainable_token_indices"):
+        if isinstance(config.get(key), dict):
+            config = config | {key: {module_name(one, names.family): value for one, value in config[key].items()}}
     weights = base | _merged_experts(base, adapter, config, names, where)
     adapter = {name.replace(".base_layer.", "."): tensor for name, tensor in adapter.items()}
     embedding, head = names.theirs(EMBEDDING), names.theirs(HEAD)

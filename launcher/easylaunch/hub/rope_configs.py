@@ -4,15 +4,9 @@ import math
 from typing import Any
 
 from easylaunch.models.settings import RopeScaling, Transformer
+from easylaunch.models.settings.rope import ROPE_KEYS
 
 SLIDING, FULL = "sliding_attention", "full_attention"
-_ROPE_KEYS = {
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-    "yarn": ("factor", "beta_fast", "beta_slow", "truncate", "attention_factor", "original_max_position_embeddings"),
-    "longrope": ("factor", "short_factor", "long_factor", "attention_factor", "original_max_position_embeddings"),
-    "proportional": ("factor", "partial_rotary_factor"),
-}
 _DEEPSEEK_KEY, _MINISTRAL_KEY = "mscale_all_dim", "llama_4_scaling_beta"
 _FOR_IMAGES = ("mrope_section", "mrope_interleaved")
 """Qwen's positions have three axes, which differ only in images. For text that is plain RoPE."""
@@ -55,8 +49,8 @@ def read_rope(rest: dict[str, Any], settings: dict[str, Any], model_type: str) -
             growth_of_queries = {_MINISTRAL_KEY: beta, "original_max_position_embeddings": original}
             if rope_type == "default":
                 rope_type, rope["factor"] = "linear", 1.0
-    if rope_type not in ("default", *_ROPE_KEYS):
-        raise ValueError(f"the RoPE type {rope_type!r} is not implemented; {', '.join(_ROPE_KEYS)} are")
+    if rope_type not in ("default", *ROPE_KEYS):
+        raise ValueError(f"the RoPE type {rope_type!r} is not implemented; {', '.join(ROPE_KEYS)} are")
     if rope_type in ("yarn", "longrope"):
         rope.setdefault("factor", longest / original)
     if rope_type == "yarn":
@@ -67,7 +61,7 @@ def read_rope(rest: dict[str, Any], settings: dict[str, Any], model_type: str) -
         rope.pop("finetuned", None)
         if model_type == "deepseek_v3" and scales[1]:
             rope[_DEEPSEEK_KEY] = scales[1]
-    if unknown := rope.keys() - {*_ROPE_KEYS.get(rope_type, ()), *([_DEEPSEEK_KEY] if rope_type == "yarn" else [])}:
+    if unknown := rope.keys() - {*ROPE_KEYS.get(rope_type, ()), *([_DEEPSEEK_KEY] if rope_type == "yarn" else [])}:
         raise ValueError(f"the RoPE option {min(unknown)} is not implemented for the type {rope_type}")
     if rope_type != "default" and "factor" not in rope:
         raise ValueError(f"the RoPE type {rope_type} needs a factor")
@@ -79,7 +73,7 @@ def read_rope(rest: dict[str, Any], settings: dict[str, Any], model_type: str) -
 def scaling_table(scaling: RopeScaling | None) -> dict[str, Any] | None:
     if scaling is None:
         return None
-    values = {key: getattr(scaling, key) for key in _ROPE_KEYS[scaling.rope_type]}
+    values = {key: getattr(scaling, key) for key in ROPE_KEYS[scaling.rope_type]}
     if "attention_factor" in values:
         values["attention_factor"] = scaling.magnitude
     if scaling.rope_type == "yarn" and scaling.mscale_all_dim:

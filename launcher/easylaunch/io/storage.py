@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from easylaunch.credentials import URLS_VARIABLE, lacks_secret, redacted, revealed
-from easylaunch.errors import StorageError, UsageError, first_line
+from easylaunch.errors import AccessRefused, StorageError, UsageError, first_line
 from easylaunch.io.atomic import atomic_write
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ def retried(name: str, request: Callable[[], T]) -> T:
             is_local = getattr(fault, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             shown = None if is_secret else error  # A traceback would show the client's own message.
             if isinstance(fault, PermissionError) or status in (401, 403) or "Credentials" in reason:
-                raise UsageError(f"{name}: access is refused ({reason}). Check your credentials.") from shown
+                raise AccessRefused(f"{name}: access is refused ({reason}). Check your credentials.") from shown
             if isinstance(fault, FileNotFoundError) or type(fault) is ValueError or status in (404, 410) or is_local:
                 raise
             if (pause := next(pauses, None)) is None:

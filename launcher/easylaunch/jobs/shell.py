@@ -40,6 +40,7 @@ def install(submission: Submission, extras: tuple[str, ...]) -> str:
     versions = submission.spec["versions"]
     text = str(submission.config) + submission.run.location
     wanted = {"gcs": "gs://" in text, "s3": "s3://" in text, "wandb": "wandb" in submission.config["log"]}
+    wanted["eval"] = bool(submission.config["eval"]["tasks"])
     arguments = [versions["python"].rsplit(".", 1)[0], ",".join([*extras, *filter(wanted.get, wanted)])]
     pins = [f"{name}=={version}" for name, version in versions.items() if name not in ("python", "easylaunch")]
     pins += submission.target.settings.packages

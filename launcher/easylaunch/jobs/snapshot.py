@@ -12,18 +12,18 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from easylaunch.checkpoint.index import run_folder_of, split_reference
 from easylaunch.config.fields import Role
 from easylaunch.config.files import packaged
 from easylaunch.config.merge import Resolved
 from easylaunch.config.render import to_toml
-from easylaunch.config.tree import dotted, settings
+from easylaunch.config.tree import PATH_KEYS, dotted, settings
 from easylaunch.jobs.submission import SPEC, Submission
+from easylaunch.objectives.built_in_rewards import model_named
 from easylaunch.runs.folder import CONFIG, RunFolder
 from easylaunch.runs.provenance import versions
 from easylaunch.runs.sources import Sources
 from easylaunch.schema.config import Config
-
-_PATH_KEYS = ("run_dir", "eval_path", "sets", "fork_from", "branch_from")
 
 
 def take_snapshot(resolved: Resolved[Config], resuming: bool = False, **spec: Any) -> Submission:
@@ -56,13 +56,20 @@ def local_paths(config: Config) -> dict[str, list[str]]:
     """The local files and folders that the job must find, by key. Caches are left out, as the job can create them."""
     found = {}
     for setting in settings(config):
-        is_path = setting.role is Role.LOCATION or setting.key[-1] in _PATH_KEYS
+        is_path = setting.role is Role.LOCATION or setting.key[-1] in PATH_KEYS
         groups = setting.value.values() if setting.key == ("eval", "sets") else [setting.value]
         values = [one for group in groups for one in (group if isinstance(group, tuple) else [group])]
+        if setting.key == ("objective", "rewards"):
+            values, is_path = list(map(model_named, values)), True
         paths = [os.fspath(one) for one in values if isinstance(one, os.PathLike) or (is_path and isinstance(one, str))]
         if paths := [path for path in paths if path.startswith("/")]:
-            found[dotted(setting.key)] = paths
+            found[dotted(setting.key)] = list(map(_without_step, paths))
     return found
+
+
+def _without_step(path: str) -> str:
+    """The folder of RUN@STEP. A file whose own name has an @ is left as it is."""
+    return path if os.path.exists(path) or not run_folder_of(path) else split_reference(path)[0]
 
 
 def _wheel() -> bytes:

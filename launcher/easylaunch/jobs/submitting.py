@@ -52,6 +52,10 @@ def checked(resolved: Resolved[Config], resuming: bool = False, **spec: Any) -> 
     is_here = submission.target.shares_disk and not config.submit.setup
     with contextlib.nullcontext() if is_here else contextlib.suppress(DataError):
         config.check_data(training=True)
+    if is_here:
+        config.eval.check_task_files()
+    if is_this_python:
+        config.eval.check_lm_eval()
     name = getattr(config.model, "pretrained", None)
     if name and os.path.isdir(name) and not resuming and not config.submit.setup:
         open_pretrained(name, None, config.model.ignore_options).check_weights()

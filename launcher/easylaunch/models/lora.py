@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 
 from easylaunch.errors import ConfigError
+from easylaunch.models.language import LanguageModel
 from easylaunch.models.layers import Adaptable, Adaptation, Linear, TiedHead, members_by_path
 from easylaunch.models.settings import Lora
 
@@ -28,9 +29,12 @@ def attach(model: nnx.Module, lora: Lora, token_ids: Sequence[int], new: Collect
     """`new` names the weights that the pretrained model lacks. They train whole, so they need no adapter."""
     nodes = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model)}
     members = members_by_path(model)
-    layers = {name: members(f"{name}.weight", shape[0]) for name, shape in _linear_layers(nodes)}
+    linear_layers = dict(_linear_layers(nodes))
+    if isinstance(model, LanguageModel) and model.score is not None:  # Its LM head is only a placeholder.
+        del linear_layers["lm_head"]
+    layers = {name: members(f"{name}.weight", shape[0]) for name, shape in linear_layers.items()}
     _check(lora, layers)
-    for name, (*stacked, outputs, inputs) in _linear_layers(nodes):
+    for name, (*stacked, outputs, inputs) in linear_layers.items():
         is_new = all(one in new or one.removesuffix("weight") + "kernel" in new for one in layers[name])
         if any(map(lora.adapts, layers[name])) and not is_new:
             layer = nodes[name]

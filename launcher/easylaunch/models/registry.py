@@ -47,7 +47,8 @@ def register_family(
         raise ConfigError(f"{subject}: {error}. Give what JSON can hold, and regular expressions.") from None
     if model_type in FAMILIES and not FAMILIES[model_type].registration:
         raise ConfigError(f"{subject}: that family is built in. Remove the call.")
-    decoders = [name for name in families_of("transformer") if name != OWN and not FAMILIES[name].text_families]
+    built_in = [name for name in families_of("transformer") if name != OWN and not FAMILIES[name].registration]
+    decoders = [name for name in built_in if not FAMILIES[name].text_families]
     if like not in decoders:
         raise ConfigError(f"{subject}: like={like!r} is no family of text models. Use one of {', '.join(decoders)}.")
     for key in [*given["defaults"], *given["fixed"], *given["key_names"]]:

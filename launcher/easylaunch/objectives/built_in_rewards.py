@@ -43,15 +43,20 @@ def _last_number(value: Any) -> Decimal | None:
     return Decimal(("-" if sign else "") + digits.replace(",", ""))
 
 
+def _answer_columns(column: str, columns: Mapping[str, Any]) -> list[str]:
+    """The columns that may hold a row's answer. The first that the row fills counts."""
+    return [key for name in ([column] if column else _ANSWER_COLUMNS) if (key := find_column(columns, name))]
+
+
 def _matches(
     normalized: Callable[[Any], Any], column: str, completions: list[Any], columns: Mapping[str, list[Any]]
 ) -> list[float | None]:
     """Compares each reply with its row's answer, or with any of a list of them. A row with none gets no reward."""
-    candidates = (find_column(columns, name) for name in ([column] if column else _ANSWER_COLUMNS))
-    if (key := next(filter(None, candidates), None)) is None:
+    if not (keys := _answer_columns(column, columns)):
         raise DataError(f"the rows have no column {column or 'answer'!r}. Write the column's name after an =.")
     rewards: list[float | None] = []
-    for reply, cell in zip(completions, columns[key], strict=True):
+    for reply, *cells in zip(completions, *(columns[key] for key in keys), strict=True):
+        cell = next((cell for cell in cells if not is_empty(cell)), None)
         answers = cell if isinstance(cell, list) and not are_messages(cell) else [cell]
         accepted = {normalized(_answer(answer)) for answer in answers if not is_empty(answer)} - {None, ""}
         rewards.append(float(normalized(_reply_text(reply)) in accepted) if accepted else None)
@@ -114,3 +119,10 @@ def model_named(reward: Any) -> str | None:
 def built_in(reward: str) -> Callable[..., Any]:
     name, _, value = reward.partition("=")
     return partial(_FUNCTIONS[name], value)
+
+
+def missing_columns(reward: str, columns: Mapping[str, Any]) -> list[str]:
+    """The columns that a built-in reward needs, and that are not among `columns`."""
+    name, _, column = reward.partition("=")
+    is_missing = name in ("exact_match", "final_number") and not _answer_columns(column, columns)
+    return [column or "answer"] if is_missing else []

@@ -21,7 +21,7 @@ from easylaunch.data.chat.prompts import PromptRow
 from easylaunch.data.chat.replies import ReplyGroup, SampledReply, Sums
 from easylaunch.distributed.hosts import Hosts
 from easylaunch.errors import DataError, Error
-from easylaunch.objectives.built_in_rewards import built_in, model_named
+from easylaunch.objectives.built_in_rewards import built_in, missing_columns, model_named
 
 Answered = Sequence[tuple[PromptRow, SampledReply]]
 RewardModel = Callable[[Answered], np.ndarray]
@@ -75,9 +75,11 @@ async def _awaited(result: Awaitable[Any]) -> Any:
 
 
 class RewardFunction:
-    def __init__(self, subject: str, function: Callable[..., Any]) -> None:
-        self._subject, self._function = subject, function
-        self._parameters = inspect.signature(function).parameters.values()
+    def __init__(self, subject: str, reward: Any, on_missing: Callable[[str], Any] | None = None) -> None:
+        """A column that the rows lack is an error, unless there is an `on_missing` to tell. Then it is None."""
+        self._subject, self._function, self._on_missing = subject, _function_of(reward), on_missing
+        self._built_in = reward if type(reward) is str else None
+        self._parameters = inspect.signature(self._function).parameters.values()
 
     def start(self, answered: Answered, extras: Mapping[str, Any]) -> Callable[[], list[float]]:
         """Calls the function, and returns a function that waits for its rewards. None has become NaN in those."""
@@ -95,7 +97,12 @@ class RewardFunction:
     def _call(self, answered: Answered, extras: Mapping[str, Any]) -> Callable[[], Any]:
         offered = {**_arguments(answered), **extras}
         named = [one for one in self._parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
-        if missing := [one.name for one in named if one.name not in offered and one.default is one.empty]:
+        missing = [one.name for one in named if one.name not in offered and one.default is one.empty]
+        if self._on_missing:
+            for name in missing_columns(self._built_in, offered) if self._built_in else missing:
+                self._on_missing(f"{self._subject}: some rows have no column {name!r}, so it is None for them.")
+                offered[name] = [None] * len(answered)
+        elif missing:
             columns = ", ".join(map(repr, answered[0][0].columns))
             fault = f"{self._subject} takes {missing[0]!r}, but {answered[0][0].where} has the columns {columns}"
             raise DataError(f"{fault}. Rename one of them, or give the parameter a default.")
@@ -161,12 +168,13 @@ class Rewards:
         models: Mapping[str, RewardModel],
         hosts: Hosts,
         key: str = "objective.rewards",
+        on_missing: Callable[[str], Any] | None = None,
     ) -> None:
         named = dict(zip(reward_names(rewards), rewards, strict=True))
         self._weights = dict(zip(named, weights or [1.0] * len(named), strict=True))
         self._models = {name: models[model] for name, one in named.items() if (model := model_named(one))}
         self._functions = {
-            name: RewardFunction(f"{key}: {name}", _function_of(one))
+            name: RewardFunction(f"{key}: {name}", one, on_missing)
             for name, one in named.items()
             if name not in self._models
         }
@@ -176,9 +184,13 @@ class Rewards:
         """Each function's reward for each reply, with NaN for None; and the metrics that the functions logged."""
         logged: list[tuple[str, float]] = []
         extras = {"trainer_state": progress, "log_metric": lambda name, value: logged.append((str(name), float(value)))}
-        own = _answered(
-            [groups[index] for index in np.array_split(range(len(groups)), self._hosts.count)[self._hosts.index]]
-        )
+        share = np.array_split(range(len(groups)), self._hosts.count)[self._hosts.index]
+        # Every share has the whole batch's columns, so that the rewards do not depend on the number of processes.
+        blank = dict.fromkeys(name for group in groups for name in group.prompt.columns)
+        own = [
+            (prompt._replace(columns=blank | prompt.columns), reply)
+            for prompt, reply in _answered([groups[index] for index in share])
+        ]
         started = {name: function.start(own, extras) for name, function in self._functions.items() if own}
         by_name = {name: model(_answered(groups)) for name, model in self._models.items()}
         shares = self._hosts.all_gather_object("rewards", [{name: wait() for name, wait in started.items()}, logged])

@@ -151,6 +151,12 @@ class OnPolicy(Settings):
 class GRPO(OnPolicy):
     """Group relative policy optimization: of its replies to a prompt, the model learns from the better rewarded."""
 
+    update_keys: ClassVar = (
+        "num_iterations", "loss_type", "scale_rewards", "importance_sampling_level", "epsilon", "epsilon_high",
+        "mask_truncated_completions", "beta",
+    )  # fmt: skip
+    """The keys that shape the update, and leave the held-out reward as it is."""
+
     rewards: Tunable[Annotated[tuple[str | Callable[..., Any], ...], Functions("reward", checked_reward)]] = ()
     """Each is file.py:function, exact_match, final_number, pattern=REGEX, length=TOKENS or model=NAME."""
     reward_weights: Tunable[tuple[float, ...]] = ()
@@ -196,7 +202,10 @@ class GRPO(OnPolicy):
         models = {
             name: reward_model(context, key, name, quantization) for key, (name, _) in self.other_models().items()
         }
-        return group_relative(self, Rewards(self.rewards, self.reward_weights, models, context.hosts))
+        # Each source of a mix has its own columns, and a batch may hold rows of only one.
+        on_missing = context.log.once if len(context.config.data_sources) > 1 else None
+        rewards = Rewards(self.rewards, self.reward_weights, models, context.hosts, on_missing=on_missing)
+        return group_relative(self, rewards)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from easylaunch.planning.showing import refusal
 from easylaunch.reporting.figures import size
 from easylaunch.schema.config import Config
 
-_NO_EFFECT_ON_MEMORY = ("run_dir", "seed", "scheduler", "optimizer.lr", "optimizer.weight_decay", "objective.beta")
+_NO_EFFECT_ON_MEMORY = ("run_dir", "seed", "scheduler", "optimizer.lr", "optimizer.weight_decay")
 
 
 def check_fit(runs: list[Resolved[Config]], hardware: Hardware, say: Callable[[str], None]) -> None:

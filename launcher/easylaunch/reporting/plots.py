@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from easylaunch.reporting.comparison import RunView, table
+from easylaunch.reporting.comparison import RunView, ranking, table
 
 _PANELS = {
     "Loss (dots: evaluation)": "train/loss",
@@ -86,6 +86,8 @@ def _svg(title: str, runs: list[RunView]) -> str:
 
 
 def page(runs: list[RunView]) -> str:
+    _, ranked, unscored = ranking(runs)
+    runs = ranked + unscored  # The table's order, since its header is the plots' legend.
     (_, *names), *rows = ([html.escape(cell) for cell in row] for row in table(runs))
     return _PAGE.format(
         names="".join(

@@ -40,6 +40,9 @@ class RunRecord:
     reopened_at: int | None = None
     """The step at which the run had finished, if it has been extended since."""
     rewound_to: str | None = None
+    """What followed the @ of the last `resume RUN@...`."""
+    rewound_step: int | None = None
+    """The step that `rewound_to` meant then."""
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     """The first step and the digest of each evaluation set that it has had."""
 

@@ -149,7 +149,6 @@ class Config(Settings):
 
     def check_data(self, training: bool) -> None:
         """Finds missing files before anything slow starts."""
-        self.eval.check_tasks()
         if self.eval.prompts:
             with naming("eval.prompts"):
                 self.evaluation_prompts().check(training=False)

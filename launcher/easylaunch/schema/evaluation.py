@@ -86,7 +86,13 @@ class Eval(Settings):
 
     def check_tasks(self) -> None:
         """Finds what is missing before anything slow starts."""
+        self.check_task_files()
+        self.check_lm_eval()
+
+    def check_task_files(self) -> None:
         if missing := [name for name in self.tasks if is_task_file(name) and not os.path.isfile(name)]:
             raise ConfigError(f"eval.tasks: there is no file {shown_path(missing[0])}.")
+
+    def check_lm_eval(self) -> None:
         if self.tasks and not importlib.util.find_spec("lm_eval"):
             raise ConfigError("eval.tasks needs lm-eval, which is an extra. Install it: pip install 'easylaunch[eval]'")

@@ -170,7 +170,7 @@ class Slurm(Submit):
 
     @property
     def hardware(self) -> str | None:
-        return f"{self.gpu_kind}:{self.gpus_per_node}x{self.nodes}" if self.gpu_kind and self.gpus_per_node else None
+        return f"{self.gpu_kind}:{self.gpu_count}x{self.nodes}" if self.gpu_kind and self.gpu_count else None
 
     def directive(self, option: str) -> str | None:
         """The last value that `directives` gives an option such as --mem or -c. It is empty if the option has none."""

@@ -1,7 +1,7 @@
 """Keys that are set and have no effect. That is no error, since a lower layer may have set them for other runs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from easylaunch.config.merge import Resolved
@@ -78,6 +78,9 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
         rotary = "model.rope_theta model.rope_scaling model.rope_local_base_freq model.partial_rotary_factor"
         rotary += " model.nope_layers"
         yield model.learned_positions, rotary, "the positions are learned"
+        if scaling := model.rope_scaling:
+            keys = (f"rope_scaling.{key}" for key in sorted(scaling.unused_keys))
+            yield True, _in_model(*keys), f"model.rope_scaling.rope_type is {scaling.rope_type}"
         yield not any(model.windows), "model.sliding_window model.rope_local_base_freq", "no layer slides"
         for_experts = [*EXPERT_KEYS[1:], "selection_bias_rate", "router_aux_loss_coef", "router_z_loss_coef"]
         yield not model.num_experts, _in_model(*for_experts, "experts_kernel"), "model.num_experts is 0"
@@ -97,9 +100,12 @@ def _rules(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield keeps_one, "checkpoint.weights_only", "only the newest is kept, and that stays whole"
 
 
-def unused_keys(resolved: Resolved[Config]) -> list[str]:
+def unused_keys(resolved: Resolved[Config], among: Collection[str] | None = None) -> list[str]:
+    """A warning for each key that is set and has no effect. `among` limits the keys that count as set."""
     written = {key for key, history in resolved.history.items() if not history[-1].source.note}
     changed = {dotted(one.key) for one in settings(resolved.config) if one.key in written and not one.at_default}
+    if among is not None:
+        changed &= set(among)
     reasons = {key: reason for applies, keys, reason in _rules(resolved.config) if applies for key in keys.split()}
     return [
         f"{key} has no effect: {reason}."

@@ -106,7 +106,8 @@ class RunAttempt:
         `verb` is the command that the error suggests for continuing with changed settings.
         """
         record = stored_record(folder)
-        resolved = with_skipped_range(resolved, folder, rewind_to)
+        has_skip_count = any(isinstance(one, int) for one in resolved.config.train.skip_batches)
+        resolved = with_skipped_range(resolved, folder, rewind_to, overwrite)
         attempt = cls(folder, resolved, resolved, Sources(resolved, folder), record, overwrite)
         if record is None:
             attempt.start_fresh()
@@ -132,7 +133,7 @@ class RunAttempt:
             attempt.start_fresh()
         check_changes(folder, attempt.changes, resuming, verb)
         if rewind_to is not None:
-            attempt._rewind(rewind_to)
+            attempt._rewind(rewind_to, has_skip_count)
         check_skips_lie_ahead(attempt.changes, max(attempt.steps, default=0))
         return attempt
 
@@ -193,7 +194,7 @@ class RunAttempt:
                 is_same &= not reference or index.find_checkpoint(reference).reference == recorded
         return all(context.hosts.all_gather_object("inputs", is_same))
 
-    def _rewind(self, which: str) -> None:
+    def _rewind(self, which: str, has_skip_count: bool) -> None:
         """Rewinds the run to a step, or to "best". Repeating the same command resumes, and does not rewind again."""
         assert self.previous is not None
         self.rewound_to = which
@@ -201,6 +202,9 @@ class RunAttempt:
             self.resolved.notices.append(f"The run was rewound to @{which} with these settings before. It goes on.")
         else:
             step = index.find_checkpoint(f"{self.folder.location}@{which}").step
+            if has_skip_count and self.previous.rewound_to == which and self.previous.rewound_step not in (None, step):
+                fault = f"@{which} was step {self.previous.rewound_step} at the last rewind, and is now step {step}"
+                raise RunError(f"{fault}. Name the step that train.skip_batches counts from.")
             self.later_steps = [later for later in self.steps if later > step]
             self.steps = [earlier for earlier in self.steps if earlier <= step]
             for later in self.later_steps:
@@ -384,7 +388,8 @@ class RunAttempt:
         record.git_commit, record.git_dirty = provenance.git_state()
         if self.steps and self._revises():
             record.revised, record.rewound_to = True, None
-        record.rewound_to = self.rewound_to or record.rewound_to
+        if self.rewound_to and (self.later_steps or record.rewound_to != self.rewound_to):
+            record.rewound_to, record.rewound_step = self.rewound_to, step
         if not self.resumed_from() and not record.forked_from and (fork := self.fork):
             record.forked_from = fork.reference
         if base := context.opened_pretrained:  # A run that resumes without opening its base keeps the old record.

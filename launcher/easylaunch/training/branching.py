@@ -3,13 +3,14 @@
 import shlex
 from dataclasses import replace
 
-from easylaunch.checkpoint.index import CheckpointRef, find_checkpoint
+from easylaunch.checkpoint.index import CheckpointRef, find_checkpoint, split_reference
 from easylaunch.config.fields import Role
 from easylaunch.config.identity import Change
 from easylaunch.config.merge import Resolved
 from easylaunch.config.tree import with_value
 from easylaunch.errors import ConfigError, RunError
 from easylaunch.runs.folder import PREPARED, RunFolder
+from easylaunch.runs.record import RunRecord
 from easylaunch.schema.config import Config
 
 _OPEN_TO_A_BRANCH = ("data.", "train.batch_size", "train.batch_ramp")
@@ -32,23 +33,32 @@ def checked_changes(trunk: CheckpointRef, found: list[Change]) -> list[Change]:
 
 def check_tokenizer(trunk: CheckpointRef, content: dict[str, str]) -> None:
     key = "data.tokenizer"
-    if len({content.get(key), trunk.folder.record().content.get(key)} - {None}) > 1:
+    own, of_trunk = content.get(key), trunk.folder.record().content.get(key)
+    if own and of_trunk and own != of_trunk:
         raise RunError(f"{key} is not the one that {trunk.folder} was trained with. Leave it out.")
 
 
-def with_skipped_range(resolved: Resolved[Config], folder: RunFolder, rewind_to: str | None) -> Resolved[Config]:
+def with_skipped_range(
+    resolved: Resolved[Config], folder: RunFolder, rewind_to: str | None, overwrite: bool
+) -> Resolved[Config]:
     """Turns a count in train.skip_batches into the range of steps that follows the branch's start, or the rewind."""
     train = resolved.config.train
     if not any(isinstance(one, int) for one in train.skip_batches):
         return resolved
-    record = folder.stored_record()
-    if rewind_to is not None:
-        step = find_checkpoint(f"{folder.location}@{rewind_to}").step
-    elif train.branch_from:
-        step = record.first_step if record and record.trunk else find_checkpoint(train.branch_from).step
-    else:
+    start = train.branch_from if rewind_to is None else f"{folder.location}@{rewind_to}"
+    if not start:
         advice = "Give it with train.branch_from or `resume RUN@STEP`, or name the steps, as in 1201-1250."
         raise ConfigError(f"train.skip_batches has a count, but no step to count from. {advice}")
+    # A repeated command must find the same step, although its checkpoint may be gone, or be no longer the best.
+    record, which = folder.stored_record() or RunRecord(), split_reference(start)[1] or ""
+    if which.isdecimal():
+        step = int(which)
+    elif rewind_to is None and record.trunk and not overwrite:
+        step = record.first_step
+    elif rewind_to is not None and record.rewound_to == rewind_to and record.rewound_step is not None:
+        step = record.rewound_step
+    else:
+        step = find_checkpoint(start).step
     ranges = tuple(f"{step + 1}-{step + one}" if isinstance(one, int) else one for one in train.skip_batches)
     return replace(resolved, config=with_value(resolved.config, ("train", "skip_batches"), ranges))
 

@@ -13,6 +13,9 @@ import numpy as np
 from easylaunch.build.compiling import Compiler, Program
 from easylaunch.build.step import constant_shapes, constants_of, micro_batch_count, micro_batch_size, shared_inputs
 from easylaunch.build.tally import with_perplexity
+from easylaunch.config.fields import Role
+from easylaunch.config.identity import comparable
+from easylaunch.config.tree import settings
 from easylaunch.context import Context
 from easylaunch.data.batches import evaluation_batches
 from easylaunch.data.rows import Data, Rows, sampled_digest
@@ -24,11 +27,13 @@ from easylaunch.evaluation.tasks import TaskScores
 from easylaunch.generation.text import byte_lengths
 from easylaunch.models.layout import Layout, Weights, shardings
 from easylaunch.models.reports import metrics as layer_metrics
+from easylaunch.objectives.settings import GRPO
 from easylaunch.objectives.terms import Objective, Terms, host_terms, means, reports, terms, totals
 from easylaunch.parallel.feed import Feed
 from easylaunch.parallel.microbatches import accumulate
 from easylaunch.reporting.log import Log
 from easylaunch.runs.folder import RunFolder
+from easylaunch.schema.config import Config
 from easylaunch.training.preparation import Preparation
 from easylaunch.training.rollouts import Rollouts
 from easylaunch.training.run import RUN_AHEAD
@@ -57,8 +62,12 @@ class Evaluator:
         tokenizer: Tokenizer | None,
         rollouts: Rollouts | None = None,
         scores: Sequence[Scores] = (),
+        loss_settings: Sequence[Any] = (),
     ) -> None:
-        """`tokenizer` is the one that made the rows' ids, if that is known. With `rollouts`, the rows are prompts."""
+        """`tokenizer` is the one that made the rows' ids, if that is known. With `rollouts`, the rows are prompts.
+
+        Losses can be compared only if they have the same `loss_settings`.
+        """
 
         def micro_batch_terms(arguments: tuple[Weights, Any], rows: dict[str, Any]) -> tuple[None, Terms]:
             return None, terms(objective, layout.model(arguments[0]), rows | arguments[1])
@@ -81,7 +90,7 @@ class Evaluator:
         placements = self._feed.sharding, self._placement, shardings(constant_shapes(objective))
         self._program = Program(compiler, evaluate, in_shardings=placements, out_shardings=layout.replicated)
         digests = {name: sampled_digest(rows) for name, rows in sources.items()}
-        identity = max_batches, digests, *(one.identity for one in scores)
+        identity = max_batches, digests, *(one.identity for one in scores), *loss_settings
         self.digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
         """A hash of what is evaluated. Metrics with different digests cannot be compared."""
 
@@ -100,11 +109,11 @@ class Evaluator:
             for rows in self.sources.values():
                 self._program.trace(self._feed(next(self._batches(rows, 1))), weights, constants_of(self._objective))
 
-    def _terms(self, batch: dict[str, Any], number: int, weights: Weights, step: int) -> Terms:
-        """The terms of the evaluation's batch of this `number`. If replies have rewards, the loss is their negative."""
+    def _terms(self, batch: dict[str, Any], batch_index: int, weights: Weights, step: int) -> Terms:
+        """The terms of one batch. If replies have rewards, the loss is their negative."""
         if self._rollouts is None:
             return self._program(self._feed(batch), weights, constants_of(self._objective))
-        rollout = self._rollouts.for_evaluation(batch, number, weights, step)
+        rollout = self._rollouts.for_evaluation(batch, batch_index, weights, step)
         if self._rollouts.has_rewards:
             total, count = rollout.sums["reward"]
             return host_terms({"loss": (-total, count), **rollout.sums})
@@ -140,13 +149,13 @@ class Evaluator:
                 )
                 by_name[name] = _added(by_name[name], batch_terms) if name in by_name else batch_terms
 
-        starts = (range(0, len(rows), self._feed.batch_size)[: self._max_batches] for rows in self.sources.values())
-        with log.task("Evaluating", sum(map(len, starts))) as advance:
+        counts = (math.ceil(len(rows) / self._feed.batch_size) for rows in self.sources.values())
+        with log.task("Evaluating", sum(min(count, self._max_batches or count) for count in counts)) as advance:
             for name, rows in self.sources.items():
-                for number, batch in enumerate(self._batches(rows, self._max_batches)):
+                for batch_index, batch in enumerate(self._batches(rows, self._max_batches)):
                     if should_stop():
                         raise Stopped
-                    in_flight.append((name, self._terms(batch, number, weights, step)))
+                    in_flight.append((name, self._terms(batch, batch_index, weights, step)))
                     collect(RUN_AHEAD)
                     advance(1)
         collect(0)
@@ -179,7 +188,7 @@ class Evaluator:
 
 
 def _added(*parts: Terms) -> Terms:
-    """Only some batches may have a metric that a reward function logs."""
+    """Adds up terms by name. A metric that a reward function logs may be missing from some batches."""
     by_name = {name: [part[name] for part in parts if name in part] for part in parts for name in part}
     return {name: jax.tree.map(lambda *values: sum(values), *found) for name, found in sorted(by_name.items())}
 
@@ -206,4 +215,16 @@ def build_evaluator(
         tokenizer=context.tokenizer if is_tokenizer_known(context) else None,
         rollouts=rollouts,
         scores=scores,
+        loss_settings=_loss_settings(context.config),
     )
+
+
+def _loss_settings(config: Config) -> list[Any]:
+    """The objective's settings that a resume may change, and that eval/loss depends on."""
+    without_effect = config.objective.update_keys if isinstance(config.objective, GRPO) else ()
+    return [
+        (one.key, comparable(one.plain, one))
+        for one in settings(config)
+        if one.key[0] == "objective" and one.key[-1] not in without_effect and not one.at_default
+        if one.role is Role.TUNABLE or one.key[-1] == "num_generations_eval"
+    ]

@@ -51,6 +51,7 @@ class Rollouts:
         self.prepare: Callable[[Batch, int], Batch] | None = None
         """Computes extra arrays to add to each batch, given its size."""
         tokenizer, layout, temperature = context.tokenizer, context.layout, self._settings.temperature
+        ending = context.record.end_of_turn
         self._engine = GroupEngine(
             compiler,
             layout,
@@ -59,7 +60,7 @@ class Rollouts:
             self._width,
             Detokenizer(tokenizer),
             tokenizer.size,
-            _stops(context),
+            [*recorded_stop_ids(context), *([] if ending is None else [ending])],
         )
         self._log_probs = forward_program(
             compiler, layout, lambda model, rows: log_probs(model, rows, temperature), micro_batch_size(context)
@@ -84,23 +85,23 @@ class Rollouts:
             batch["old_log_probs"] = self._log_probs(rows, weights)
         return Rollout(batch, _reply_sums(groups) | assessment.sums, settings.num_iterations)
 
-    def for_evaluation(self, prompts: Batch, number: int, weights: Weights, step: int) -> Rollout:
-        """The batch of this `number` has the same randomness in every evaluation. With rewards, no rows are made."""
+    def for_evaluation(self, prompts: Batch, batch_index: int, weights: Weights, step: int) -> Rollout:
+        """A batch has the same randomness in every evaluation. With rewards, no rows are made."""
         replies = self._settings.num_generations_eval or self._settings.num_generations
-        groups = self._generate(prompts, replies, (_EVALUATION, number), weights)
+        groups = self._generate(prompts, replies, (_EVALUATION, batch_index), weights)
         assessment = self._assess(groups, step)
         batch = {} if self.has_rewards else self._rows(groups, assessment, len(prompts["valid"]))
         return Rollout(batch, _reply_sums(groups) | assessment.sums)
 
-    def _generate(self, batch: Batch, replies: int, occasion: tuple[int, int], weights: Weights) -> list[ReplyGroup]:
+    def _generate(self, batch: Batch, replies: int, seed_path: tuple[int, int], weights: Weights) -> list[ReplyGroup]:
         prompts = prompts_in(batch)
-        entropy = ((self._context.seed, *occasion, place) for place in range(len(prompts)))
-        keys = np.array([np.random.SeedSequence(one).generate_state(2 * replies) for one in entropy])
+        seeds = ((self._context.seed, *seed_path, place) for place in range(len(prompts)))
+        keys = np.array([np.random.SeedSequence(one).generate_state(2 * replies) for one in seeds])
         return self._engine(prompts, keys.reshape(len(prompts), replies, 2), weights, self._clock.tick)
 
     def _assess(self, groups: Sequence[ReplyGroup], step: int) -> Assessment:
         if not self.has_rewards:
-            return Assessment.of_all(groups)
+            return Assessment.unscored(groups)
         return self._objective.assess(groups, Progress(step, self._context.total_steps))
 
     def _rows(self, groups: Sequence[ReplyGroup], assessment: Assessment, batch_size: int) -> Batch:
@@ -109,15 +110,15 @@ class Rollouts:
         return batch | self.prepare(batch, rows) if self.prepare else batch
 
 
-def _stops(context: Context) -> list[int | str]:
-    """What ends a reply. The ids are recorded, since a full fine-tune resumes without its pretrained model."""
-    record, ending = context.record, context.record.end_of_turn
+def recorded_stop_ids(context: Context) -> list[int]:
+    """The tokens that end a reply. They are recorded, since a full fine-tune resumes without its pretrained model."""
+    record = context.record
     record.stop_ids = context.inherited.record.stop_ids if context.inherited.record else None
     if record.stop_ids is None:
         base = context.pretrained
         has_its_tokenizer = base and context.config.data.tokenizer == base.tokenizer
         record.stop_ids = stop_ids(base.generation() if base and has_its_tokenizer else {}, context.tokenizer.eos_id)
-    return [*record.stop_ids, *([] if ending is None else [ending])]
+    return record.stop_ids
 
 
 def _reply_sums(groups: Sequence[ReplyGroup]) -> Sums:
@@ -147,15 +148,17 @@ def _sample_text(step: int, groups: Sequence[ReplyGroup], rewards: np.ndarray) -
     return "\n".join(lines)
 
 
-def build_rollouts(context: Context, compiler: Compiler, objective: Any, fitting: int | None = None) -> Rollouts | None:
-    """`fitting` is how many replies a replica has the memory for, if that is known."""
+def build_rollouts(
+    context: Context, compiler: Compiler, objective: Any, max_in_memory: int | None = None
+) -> Rollouts | None:
+    """`max_in_memory` is how many replies a replica has the memory for, if that is known."""
     config, settings = context.config, context.config.objective
     if not config.replies_per_prompt:
         return None
     most = settings.concurrent_replies
     if most == "auto":
         earlier = context.inherited.record.choices if context.inherited.record and not context.training else {}
-        most = (earlier | context.inherited.choices).get("concurrent_replies") or fitting or MOST_REPLIES
+        most = (earlier | context.inherited.choices).get("concurrent_replies") or max_in_memory or MOST_REPLIES
     share = config.rows_per_step // devices_on(replica_axes(context.layout), context.mesh)
     slots = context.record.choices["concurrent_replies"] = max(min(most, share), settings.largest_group)
     return Rollouts(context, compiler, objective, slots)

@@ -129,6 +129,8 @@ class Run:
             tally.add(means | reports.metrics(outcome.reports), totals)
             self._watch_loss(step, means["loss"], totals)
             return
+        if step == self.counted_step and tally.streak:  # Another update of the same step was skipped just before.
+            return
         tally.skip()
         found = f"loss {means['loss']:.4g}, gradient norm {means['grad_norm']:.4g}"
         self.context.log.warning(f"The update of step {step} is not finite ({found}), and is skipped.")

@@ -149,18 +149,25 @@ def question(row: Row) -> Conversation:
 
 def prompt_to_answer(row: Row) -> Conversation:
     """A row's prompt, for the model to answer in training. An answer that ends its messages is left out."""
-    turns = _prompt(row)
-    while turns and turns[-1]["role"] == "assistant":
-        turns.pop()
-    if not turns:
+    if not (turns := _prompt(row, without_answer=True)):
         raise row.lacks("prompt", "prompt=NAME")
-    return _conversation(turns, [], row, _form(row))
+    conversation = _conversation(turns, [], row, _form(row))
+    _check_history([conversation], row)
+    return conversation
 
 
 def last_answer(row: Row) -> Conversation:
     """A conversation in which only the answer that the row's label is about counts."""
     [conversation] = chat(row)
-    return conversation if row["completion"] else conversation._replace(trained=conversation.trained[-1:])
+    if row["completion"] and not _has_answer(row):
+        return conversation
+    return conversation._replace(trained=conversation.trained[-1:])
+
+
+def _has_answer(row: Row) -> bool:
+    """Whether the row's messages end with an answer, so that a completion beside them is not needed."""
+    turns = parsed(row["messages"])
+    return are_messages(turns) and messages(turns, Findings())[-1]["role"] == "assistant"
 
 
 def whole_text(row: Row) -> Conversation:
@@ -223,28 +230,34 @@ def _ms_swift_pair(row: Row) -> list[Any] | None:
     return [whole, rejected if is_whole else [*whole[:-1], *rejected]]
 
 
+def _is_included(value: Any, conversations: list[Conversation]) -> bool:
+    """Whether a cell's text is somewhere in the messages."""
+    with contextlib.suppress(ValueError):
+        if are_messages(value):
+            return all(_is_included(turn["content"], conversations) for turn in messages(value, Findings()))
+        wanted = _input_text(value).strip()
+        return any(wanted in turn["content"] for one in conversations for turn in one.messages)
+    return False
+
+
 def _checked(conversations: list[Conversation], row: Row) -> list[Conversation]:
     """Returns `conversations`, after recording in the findings any column whose content the messages leave out."""
-    contents = [turn["content"] for one in conversations for turn in one.messages]
-
-    def is_included(value: Any) -> bool:
-        with contextlib.suppress(ValueError):
-            if are_messages(value):
-                return all(is_included(turn["content"]) for turn in messages(value, Findings()))
-            return any(_input_text(value).strip() in content for content in contents)
-        return False
-
     cells = {key: row.cells[key] for key in row.names("system", "prompt", "input", "completion")}
     if len(conversations) > 1:
         cells |= {key: parsed(row.cells[key]) for key in row.names("messages")}
-    row.findings.add_unused(key for key, value in cells.items() if not is_empty(value) and not is_included(value))
+    filled = {key: value for key, value in cells.items() if not is_empty(value)}
+    row.findings.add_unused(key for key, value in filled.items() if not _is_included(value, conversations))
+    _check_history(conversations, row)
+    return conversations
+
+
+def _check_history(conversations: list[Conversation], row: Row) -> None:
     for key in row.names("history"):
         history = parsed(row.cells[key])
         if isinstance(history, list) and not all(
-            isinstance(turn, list) and all(map(is_included, turn)) for turn in history
+            isinstance(turn, list) and all(_is_included(one, conversations) for one in turn) for turn in history
         ):
             row.findings.refuse(key, f"the row has messages, and {key} that they lack", "Put it into the messages")
-    return conversations
 
 
 def _form(row: Row, *answers: Any) -> str:
@@ -278,11 +291,15 @@ def _input_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict) else text(value)
 
 
-def _prompt(row: Row) -> list[Message]:
+def _prompt(row: Row, without_answer: bool = False) -> list[Message]:
     """Builds the prompt's messages. Text columns are joined, except those whose text another already contains."""
     values = [*row.values("prompt"), *row.values("input")]
     if listed := [value for value in (parsed(row["messages"]), *values) if are_messages(value)]:
         turns = messages(listed[0], row.findings)
+        while without_answer and turns[-1]["role"] == "assistant":
+            turns.pop()
+            if not turns:
+                return []
     else:
         history = parsed(row["history"] or [])
         if not isinstance(history, list) or any(not isinstance(turn, list) or len(turn) != 2 for turn in history):

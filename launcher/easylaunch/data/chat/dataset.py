@@ -37,7 +37,7 @@ from easylaunch.data.files.readers import find_column
 from easylaunch.data.files.sources import Source
 from easylaunch.data.images.image_cache import digest_of
 from easylaunch.data.rows import Data, Rows, held_out
-from easylaunch.data.settings import Examples, Labelled, Preference, Prompts, Unpaired
+from easylaunch.data.settings import Chat, Examples, Labelled, Preference, Prompts, Unpaired
 from easylaunch.data.streaming.buffers import buffer_corpus
 from easylaunch.data.streaming.dataset import RunningCounts, buffered_sources, streamed_data
 from easylaunch.data.streaming.streams import Documents
@@ -88,7 +88,12 @@ def _corpus(settings: Examples, context: Context, encoders: Encoders, sources: l
     tokenizer = context.tokenizer
     audit = Audit(settings, context, key)
     special = tokenizer.for_transformers.special_tokens_map
-    inputs = [settings.parts_of_row(), getattr(settings, "train_on", None), tokenizer.chat_template, special]
+    inputs = [
+        settings.parts_of_row(),
+        settings.train_on if isinstance(settings, Chat) else None,
+        tokenizer.chat_template,
+        special,
+    ]
     if encoders.image_tokens:
         inputs += [vars(encoders.image_tokens.tiling), [source.folder for source in sources]]
     if encoders.is_scored:
@@ -96,8 +101,10 @@ def _corpus(settings: Examples, context: Context, encoders: Encoders, sources: l
     items = encoded_examples(settings, sources, encoders, audit)
     cache = paths.cache_of(settings)
     rules = [*audit.rules, settings.chat_template_kwargs]
-    holds = {"images": bool(encoders.image_tokens), "records": isinstance(settings, Unpaired | Labelled | Prompts)}
-    return cached_corpus(sources, items, inputs, tokenizer, cache, key, context.log, audit.counts, rules, **holds)
+    images, records = bool(encoders.image_tokens), isinstance(settings, Unpaired | Labelled | Prompts)
+    return cached_corpus(
+        sources, items, inputs, tokenizer, cache, key, context.log, audit.counts, rules, images=images, records=records
+    )
 
 
 def _reported(
@@ -107,10 +114,6 @@ def _reported(
     audit_log.add(corpus.counts, key)
     for name, count in _warned_of(corpus.counts, settings).items():
         context.log.warning(f"{key}: {count:,} of the rows {_WARNINGS[name]}")
-    if key == "data.path":
-        _record_kwargs(corpus.counts, context)
-        if isinstance(settings, Unpaired) and (warning := imbalance_warning(corpus.records, context.config.objective)):
-            context.log.warning(warning)
     return _checked(corpus, context)
 
 
@@ -157,6 +160,9 @@ def splits(settings: Examples, context: Context) -> dict[str, ExampleSplit]:
     if context.training or settings.eval_fraction:
         sources = paths.sources_of(settings, context, "data.path")
         corpus = _reported(settings, context, encoders, audit_log, sources, "data.path")
+        _record_kwargs(corpus.counts, context)
+        if isinstance(settings, Unpaired) and (warning := imbalance_warning(corpus.records, context.config.objective)):
+            context.log.warning(warning)
         trained, evaluated = _hold_out(corpus, settings)
         if context.training:
             found["train"] = corpus, trained
@@ -237,9 +243,12 @@ def _length_limits(settings: Examples, seq_len: int, context: Context) -> str:
     """Names the settings that limit an example's length, for messages."""
     is_context = settings.seq_len == "auto" and seq_len == length_limit(context.config.model)
     limits = [f"data.seq_len {seq_len}" + (" (as far as auto goes with this model)" if is_context else "")]
-    for key in ("max_prompt_length", "max_completion_length"):
-        if limit := getattr(settings, key):
-            limits.append(f"data.{key} {limit}")
+    if settings.room_for_reply:
+        limits[0] += f", less data.max_completion_length {settings.room_for_reply}"
+    if settings.max_prompt_length:
+        limits.append(f"data.max_prompt_length {settings.max_prompt_length}")
+    if settings.max_completion_length and not settings.room_for_reply:
+        limits.append(f"data.max_completion_length {settings.max_completion_length}")
     return " or ".join(limits)
 
 
@@ -271,6 +280,8 @@ def _example_split(
     if kept.dropped:
         fault = f"{kept.dropped:,} of {len(spans):,} {name} rows are dropped: cut to {cut_by}"
         message = f"{fault}, they have nothing to learn from. Raise that, or set data.truncation to keep_end."
+        if isinstance(settings, Prompts):
+            message = f"{fault}, they lose their end. Make room for them, or set data.truncation to keep_end."
         if any(corpus.document_images):
             message = f"{fault}, they lose their answer or part of an image. Raise that, or lower model.longest_edge."
         if kept.dropped == len(spans):

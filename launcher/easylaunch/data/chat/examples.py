@@ -135,15 +135,17 @@ class Encoders(NamedTuple):
         raw = functools.cache(lambda: ChatEncoder(tokenizer, templates.built_in("raw", tokenizer), parse=parse))
         scores_pairs = isinstance(settings, Preference) and getattr(context.config.objective, "scores_texts", False)
         is_scored = scores_pairs or isinstance(settings, Labelled)
-        scoring = is_scored, pad_id(context) if is_scored else None
+        padding = pad_id(context) if is_scored else None
         if isinstance(settings, Prompts):
             why = ": in training, replies are generated for text alone"
             return cls(ChatEncoder(tokenizer, template, parse=parse), None, raw, why)
         if not isinstance(model, VisionLanguage):
-            return cls(ChatEncoder(tokenizer, template, parse=parse), None, raw, why_no_images(model), *scoring)
+            return cls(
+                ChatEncoder(tokenizer, template, parse=parse), None, raw, why_no_images(model), is_scored, padding
+            )
         model.image_token(context)
         encoder = ChatEncoder(tokenizer, template, IMAGE, parse)
-        return cls(encoder, ImageTokens(model, encoder), raw, "", *scoring)
+        return cls(encoder, ImageTokens(model, encoder), raw, "", is_scored, padding)
 
     def with_images(self, rows: ExampleRows, corpus: Corpus) -> Rows:
         return ImageExampleRows(rows, corpus, self.image_tokens.tiling) if self.image_tokens else rows

@@ -23,9 +23,9 @@ class SampledReply(NamedTuple):
     text: str
     is_cut: bool
     log_probs: list[float]
-    """Each token's, at the sampling temperature."""
+    """The log-probability of each token, at the sampling temperature."""
     entropy: float
-    """The sum over its tokens."""
+    """The sum of the tokens' entropies."""
 
     @property
     def message(self) -> Message:
@@ -38,7 +38,7 @@ class ReplyGroup(NamedTuple):
 
 
 class Assessment(NamedTuple):
-    """What an objective makes of the replies. The arrays are [groups, replies]."""
+    """The rewards and advantages that an objective gives the replies. The arrays are [groups, replies]."""
 
     rewards: np.ndarray
     advantages: np.ndarray
@@ -48,11 +48,11 @@ class Assessment(NamedTuple):
     sums: Sums
 
     @classmethod
-    def of_all(cls, groups: Sequence[ReplyGroup]) -> "Assessment":
+    def unscored(cls, groups: Sequence[ReplyGroup]) -> "Assessment":
         """For an objective that judges no reply, and trains on them all."""
-        zeros = np.zeros((len(groups), len(groups[0].replies)))
+        shape = len(groups), len(groups[0].replies)
         tokens = sum(len(reply.ids) for group in groups for reply in group.replies)
-        return cls(zeros + np.nan, zeros, zeros == 0, tokens, {})
+        return cls(np.full(shape, np.nan), np.zeros(shape), np.ones(shape, bool), tokens, {})
 
 
 def blank_replies(rows: int, width: int) -> dict[str, np.ndarray]:

@@ -1,11 +1,19 @@
 """The fields beside a conversation or a pair that say whether, or how much, it is trained."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from easylaunch.data.chat.conversations import PAIR_COLUMNS, Row
 from easylaunch.data.fields import LOSS_MASKS, MEDIA, OTHER_ANSWERS, TRAIN_FLAGS, VERDICTS, folded, is_empty, truth
 
 _CHOSEN = (*PAIR_COLUMNS["chosen"], *OTHER_ANSWERS["chosen"])
 _REJECTED = (*PAIR_COLUMNS["rejected"], *OTHER_ANSWERS["rejected"])
 _MAY_MEAN_BAD = ("0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "rejected", "incorrect", "wrong", "thumbs_down")
+
+
+def is_labelled_false(cells: Mapping[str, Any], label_column: str | None) -> bool:
+    names = [folded(label_column)] if label_column else VERDICTS
+    return any(folded(key) in names and truth(value) is False for key, value in cells.items())
 
 
 def is_wanted(row: Row, is_pair: bool) -> bool:
@@ -17,7 +25,7 @@ def is_wanted(row: Row, is_pair: bool) -> bool:
         name = folded(key)
         if key in columns or is_empty(value):
             continue
-        if name in VERDICTS and not is_pair:
+        if name in VERDICTS and not is_pair and "label" not in row.columns:
             if name == "kto_tag" or isinstance(value, bool) or (isinstance(value, str) and _is_boolean(value)):
                 row.used.add(key)
                 if truth(value) is False:

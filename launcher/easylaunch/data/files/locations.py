@@ -15,7 +15,7 @@ from typing import IO
 from easylaunch.config.units import could_be_hub_id, is_url, shown_path
 from easylaunch.credentials import redacted
 from easylaunch.data.files.formats import ID_ENDINGS, compression_of, ending_of, format_of, refuse_stand_in
-from easylaunch.errors import DataError
+from easylaunch.errors import AccessRefused, DataError
 from easylaunch.io.storage import Remote
 
 
@@ -93,8 +93,13 @@ class DataFile:
         path = os.path.splitext(location)[0] + ending + mark + query
         if not is_url(path):
             return DataFile(path) if os.path.exists(path) else None
-        with reaching(self.name):
-            about = Remote(path).about()
+        try:
+            with reaching(self.name):
+                about = Remote(path).about()
+        except AccessRefused:
+            if not path.startswith(("http://", "https://")):
+                raise
+            return None  # A public bucket answers so for a file that it lacks, and a signed URL fits only its own.
         return DataFile(path, None, about["size"], self.downloads) if about else None
 
     def members(self) -> dict[str, "DataFile"]:

@@ -27,7 +27,7 @@ from easylaunch.models.settings import VisionLanguage
 from easylaunch.reporting.log import Log
 
 _MOST_SHOWN = 8
-_TELLING_SAMPLE = 1 << 14
+_FEWEST_SAMPLED_IDS = 1 << 14
 
 
 def _paths(settings: Files, training: bool) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def cache_of(settings: Files) -> Path:
 
 
 def _path_and_version(settings: Files, key: str) -> tuple[Any, dict[str, str | None]]:
-    path = getattr(settings, key.removeprefix("data."))
+    path = settings.path if key == "data.path" else settings.eval_path
     version = {"subset": settings.subset, "revision": settings.revision}
     return path, version if key == "data.path" or path == settings.path else {}
 
@@ -158,7 +158,7 @@ def id_files(found: Sequence[Source | Shard], settings: Files, context: Context)
     eos_id = context.tokenizer.eos_id if is_tokenizer_known(context) else None
     rules = IdRules(context.vocab_size, settings.ids_dtype, settings.eos_id, settings.bos_id, eos_id)
     opened = each(lambda file: IdFile(file, rules), files)
-    for file in (one for one in opened[:1] if len(one.sample) >= _TELLING_SAMPLE):
+    if len((file := opened[0]).sample) >= _FEWEST_SAMPLED_IDS:
         separator = file.eos_id if file.bos_id is None else file.bos_id
         if separator is not None and separator not in file.sample:
             fault = f"none of {len(file.sample):,} sampled ids is {separator}, which should part its documents"

@@ -107,4 +107,5 @@ def capped_shards(shards: list[Shard], most: int, needs_one_folder: bool) -> lis
     def identity(with_content: bool) -> Any:
         return most, [shard.identity(with_content and shard is shards[0]) for shard in shards]
 
-    return [replace(first, read=read, identity=identity) for first in shards[:1]]
+    local_paths = tuple(path for shard in shards for path in shard.local_paths)
+    return [replace(shards[0], read=read, identity=identity, local_paths=local_paths)] if shards else []

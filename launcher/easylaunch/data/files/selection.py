@@ -275,6 +275,8 @@ def _holds_ids(file: DataFile, known: dict[str, str]) -> bool:
 def _with_format(file: DataFile, known: dict[str, str], listed: dict[str, DataFile] | None = None) -> DataFile:
     """`listed` has all the files beside this one, by path, if they are known."""
     if _holds_ids(file, known):
+        if ending_of(file.name) != ".bin":
+            return replace(file, format=IDS)
         index = file.sibling(".idx") if listed is None else listed.get(os.path.splitext(file.path)[0] + ".idx")
         return replace(file, format=IDS, index=index)
     found = format_of(file.name) or _format_by_content(file, known) or "text"

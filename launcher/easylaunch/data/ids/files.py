@@ -26,7 +26,7 @@ class IdRules:
     dtype: str | None
     eos_id: int | Literal["auto"] | None
     bos_id: int | None
-    tokenizers_eos_id: int | None
+    tokenizer_eos_id: int | None
     """None if no tokenizer is known to have made the ids."""
 
 
@@ -72,12 +72,12 @@ class IdFile:
         elif (found := read_header(head, self.file.size, self.name)) is not None:
             header = found
         else:
-            return Header(np.dtype(rules.dtype or self._undoubted_dtype(head)).newbyteorder("<"))
+            return Header(np.dtype(rules.dtype or self._default_dtype(head)).newbyteorder("<"))
         if rules.dtype not in (None, header.dtype.name):
             raise DataError(f"{self.name} says that it holds {header.dtype.name}. Remove data.ids_dtype.")
         return header
 
-    def _undoubted_dtype(self, head: bytes) -> str:
+    def _default_dtype(self, head: bytes) -> str:
         """A file without a header holds 16-bit ids, unless anything speaks against that."""
         advice = "Set data.ids_dtype to uint16, uint32 or whichever it holds."
         if self._vocab_size > 1 << 16:
@@ -94,11 +94,17 @@ class IdFile:
     def _separators(self, rules: IdRules) -> tuple[int | None, int | None]:
         """The id that ends each document, or else the one that begins each."""
         if self.lists_documents:
+            if rules.bos_id is not None or rules.eos_id not in ("auto", None):
+                fault = (
+                    f"{self.name} has {'an index, which gives' if self.file.index else 'rows, which are'} its documents"
+                )
+                advice = "" if self.file.index else ", or flatten the array"
+                raise DataError(f"{fault}. Remove data.eos_id and data.bos_id{advice}.")
             return None, None
         if rules.bos_id is not None or rules.eos_id != "auto":
             return None if rules.eos_id == "auto" else rules.eos_id, rules.bos_id
-        if rules.tokenizers_eos_id is not None and self.header.bos_id is None:
-            return rules.tokenizers_eos_id, None
+        if rules.tokenizer_eos_id is not None and self.header.bos_id is None:
+            return rules.tokenizer_eos_id, None
         if self.header.eos_id is None and self.header.bos_id is None:
             advice = 'Set data.tokenizer to the one that made the ids, or data.eos_id; "none" makes one document of it.'
             raise DataError(f"{self.name} does not say where its documents end. {advice}")

@@ -196,6 +196,8 @@ class Mix(Settings):
                 yield f"sources.{name} is a {type(source).__name__}. Give a source, such as a TextSource or ChatSource."
             elif isinstance(source, Files):
                 yield from (f"sources.{name}.{problem}" for problem in Files.stream_problems(source))
+        if self.weight_unit == "tokens" and any(isinstance(source, Prompts) for source in self.sources.values()):
+            yield "weight_unit tokens counts trained tokens, and prompts have none. Set it to rows."
         for kind, rows in _UNMIXABLE.items():
             if len({isinstance(source, kind) for source in self.sources.values() if isinstance(source, Files)}) > 1:
                 yield f"sources mixes {rows} with other rows, which need another objective. Keep one kind."

@@ -51,7 +51,7 @@ class Shard:
     """Returns a fingerprint of the shard. The argument says whether to sample the content too."""
     is_table: bool = False
     folder: str = ""
-    local_path: str | None = None
+    local_paths: tuple[str, ...] = ()
     id_file: DataFile | None = None
     """For a file of token ids, which is cut into shards of its own before it is read."""
 
@@ -68,7 +68,7 @@ def identity(shards: Sequence[Shard]) -> str:
 
 def whole_digest(shards: Sequence[Shard], cache: Path) -> str | None:
     """Hashes local files in full, to detect an edit anywhere. Above 16 GiB, about that much of evenly spaced files."""
-    if not (paths := list(dict.fromkeys(shard.local_path for shard in shards if shard.local_path))):
+    if not (paths := list(dict.fromkeys(path for shard in shards for path in shard.local_paths))):
         return None
     sizes = {path: os.path.getsize(path) for path in paths}
     chosen = [path for path in paths[:: -(-sum(sizes.values()) // _MOST_HASHED) or 1] if sizes[path] <= _MOST_HASHED]
@@ -101,7 +101,8 @@ def _of_file(file: DataFile) -> Shard:
 
     read = functools.partial(_read, file)
     id_file = file if file.format == IDS else None
-    return Shard(file.name, read, identity, file.format in TABLES, os.path.dirname(file.path), file.local_path, id_file)
+    local_paths = (file.local_path,) if file.local_path else ()
+    return Shard(file.name, read, identity, file.format in TABLES, os.path.dirname(file.path), local_paths, id_file)
 
 
 def _read(data_file: DataFile, columns: Sequence[str], at: Position) -> Iterator[Record]:

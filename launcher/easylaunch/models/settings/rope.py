@@ -8,6 +8,15 @@ from typing import Annotated, Literal
 from easylaunch.config.fields import Bounds, Settings
 from easylaunch.config.units import Count, NonNegative, Positive
 
+ROPE_KEYS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "beta_fast", "beta_slow", "truncate", "attention_factor", "original_max_position_embeddings"),
+    "longrope": ("factor", "short_factor", "long_factor", "attention_factor", "original_max_position_embeddings"),
+    "proportional": ("factor", "partial_rotary_factor"),
+}
+"""The keys that each type of scaling reads."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class RopeScaling(Settings):
@@ -50,6 +59,15 @@ class RopeScaling(Settings):
         if self.rope_type == "yarn":
             return self.attention_factor or 1 + growth / 10
         return self.attention_factor or math.sqrt(1 + growth / math.log(self.original_max_position_embeddings))
+
+    @property
+    def unused_keys(self) -> set[str]:
+        """The keys that only other types read."""
+        used = {
+            *ROPE_KEYS[self.rope_type],
+            *(["original_max_position_embeddings"] if self.llama_4_scaling_beta else []),
+        }
+        return {key for keys in ROPE_KEYS.values() for key in keys} - used
 
     def problems(self) -> Iterator[str]:
         if self.high_freq_factor <= self.low_freq_factor:

@@ -5,14 +5,14 @@ from typing import Any
 from easylaunch.build.clock import Clock
 from easylaunch.build.model import build_compiler
 from easylaunch.context import Context
-from easylaunch.errors import ConfigError, Error, UsageError
+from easylaunch.errors import ConfigError, Error, UsageError, first_line
 from easylaunch.generation.generator import Generator
 from easylaunch.generation.loading import context_of
 from easylaunch.generation.model import Model
 from easylaunch.generation.prompts import PromptDefaults
 from easylaunch.generation.settings import Sampling
-from easylaunch.hub.pretrained import stop_ids
 from easylaunch.schema.training import Samples
+from easylaunch.training.rollouts import recorded_stop_ids
 from easylaunch.training.run import Run
 
 
@@ -24,9 +24,8 @@ class TextSamples:
             raise ConfigError("The samples hook needs a model of text. Remove it.")
         self.settings = settings
         max_context = context_of(context.config, None, trained=True)
-        base = context.pretrained
         is_chat = context.record.chat_tokens is not None
-        stops = stop_ids(base.generation(), None) if base and is_chat else []
+        stops = recorded_stop_ids(context) if is_chat else []
         compiler = build_compiler(context, Clock())
         self.generator = Generator(compiler, context.layout, context.tokenizer, {"eos_token_id": stops}, max_context)
         self.generator.encode.defaults = PromptDefaults.of(context.record)
@@ -51,6 +50,6 @@ class TextSamples:
                 reasoning = f"(reasoning {reply.reasoning!r}) " if reply.reasoning else ""
                 log.info(f"Sample at step {run.step}: {prompt!r} → {reasoning}{reply.text!r}")
         except Error as error:  # A failed sample must not end the run.
-            log.warning(f"No sample at step {run.step}: {str(error).splitlines()[0]}")
+            log.warning(f"No sample at step {run.step}: {first_line(error)}")
         finally:
             self.generator.set_weights(None)
