@@ -18,11 +18,13 @@ os.environ["OMP_NUM_THREADS"] = "1"
 jax.config.update("jax_num_cpu_devices", 8)
 # Tiny models hardly run, and with these they compile in less than half the time. Later versions may lack the flag.
 QUICK_COMPILES = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "XLA_FLAGS": "--xla_cpu_parallel_codegen_split_count=1"}
+QUICK_COMPILES["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 if jax.__version_info__ < (0, 11):
     QUICK_COMPILES["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 if os.environ.get("JAX_PLATFORMS") == "cpu":
     os.environ |= QUICK_COMPILES
     jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     start_backend()  # As the product starts it, before a test does in another way.
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)

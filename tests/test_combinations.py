@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import random
 from pathlib import Path
 
 import numpy as np
@@ -114,18 +113,38 @@ def test_it_is_refused_up_front(pair, message):
 
 
 LAYERS = {
+    "dense": {},
     "experts": {"num_experts": 4, "num_experts_per_tok": 2},
     "hybrid": {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2},
 }
-POST_TRAINING = {
-    "model": list(LAYERS),
-    "objective": ["lm", "kto", "reward", "classify", "grpo", "distill"],
-    "mesh": ["fsdp", "sequence", "tensor"],
-    "source": ["file", "stream", "mix"],
-    "adapter": [None, "lora", "qlora"],
-    "start": ["resume", "branch"],
-    "scores": [None, "tasks", "metrics"],
-    "micro": [1, 4],
+TABLE = """
+model    objective  mesh      source  adapter  start   scores   micro  rows  ramp  groups
+dense    lm         sequence  mix     -        branch  -        1      ids   yes   no
+dense    kto        tensor    mix     lora     branch  -        4      text  yes   yes
+dense    reward     tensor    mix     qlora    resume  -        1      text  yes   no
+dense    classify   fsdp      stream  -        resume  -        4      text  yes   no
+dense    grpo       sequence  stream  lora     branch  tasks    1      text  no    yes
+dense    distill    sequence  file    -        resume  metrics  1      text  yes   yes
+experts  lm         fsdp      stream  lora     resume  metrics  4      text  no    yes
+experts  kto        sequence  file    -        resume  tasks    1      text  no    yes
+experts  reward     fsdp      file    lora     branch  -        1      text  no    no
+experts  classify   sequence  mix     qlora    resume  -        1      text  yes   yes
+experts  grpo       tensor    file    -        resume  metrics  4      text  yes   no
+experts  distill    tensor    stream  qlora    branch  -        4      ids   no    no
+hybrid   lm         tensor    file    qlora    resume  tasks    4      ids   yes   yes
+hybrid   kto        fsdp      stream  qlora    branch  metrics  1      text  yes   no
+hybrid   reward     sequence  stream  -        branch  -        4      text  no    yes
+hybrid   classify   tensor    file    lora     branch  -        1      text  no    yes
+hybrid   grpo       fsdp      mix     qlora    branch  -        1      text  yes   no
+hybrid   distill    fsdp      mix     lora     branch  tasks    4      ids   no    no
+"""
+"""A model with experts always has an expert axis too."""
+COLUMNS, *ROWS = map(str.split, TABLE.strip().splitlines())
+WORDS = {"-": None, "no": False, "yes": True, "1": 1, "4": 4}
+POST_TRAINING = [{name: WORDS.get(word, word) for name, word in zip(COLUMNS, row, strict=True)} for row in ROWS]
+ONLY_FOR_TEXT = {
+    *((("objective", one), ("rows", "ids")) for one in ("kto", "reward", "classify", "grpo")),
+    (("scores", "metrics"), ("rows", "ids")),
 }
 NO_SCORES = {
     **{
@@ -137,14 +156,13 @@ NO_SCORES = {
 }
 
 
-def post_training_cases():
-    """A sample, which is large enough to hold every pair."""
-    draw = random.Random(0)
-    cases = ({name: draw.choice(values) for name, values in POST_TRAINING.items()} for _ in range(1500))
-    return [case for case in cases if not pairs_in(case) & NO_SCORES.keys()]
+def test_the_table_has_every_pair_that_is_possible():
+    options = [(name, value) for name in COLUMNS for value in {case[name] for case in POST_TRAINING}]
+    pairs = {(one, other) for one, other in itertools.combinations(options, 2) if one[0] != other[0]}
+    assert pairs - set().union(*map(pairs_in, POST_TRAINING)) == NO_SCORES.keys() | ONLY_FOR_TEXT
 
 
-def post_training_config(model, objective, mesh, source, adapter, start, scores, micro):
+def post_training_config(model, objective, mesh, source, adapter, start, scores, micro, rows, ramp, groups):
     config = config_of(
         "transformer", objective, mesh, source, 2 if adapter else 0, "nf4" if adapter == "qlora" else None, micro, False
     )
@@ -159,10 +177,21 @@ def post_training_config(model, objective, mesh, source, adapter, start, scores,
     config["train"]["steps"] = 4
     config["data"] |= {"eval_path": "rows.jsonl"}
     config["eval"] = {"max_batches": 1}
+    if model == "experts":
+        config["mesh"]["expert"] = 2
+    if ramp:  # Its last batch of 4 comes after the checkpoint.
+        config["train"] |= {"batch_size": 8, "batch_ramp": {3: 4}}
+    if groups:
+        config["optimizer"]["groups"] = {"slow": {"pattern": "up_proj", "lr_factor": 0.5}}
+    if rows == "ids":
+        np.tile(np.array([*b"some text", 258], np.uint16), 100).tofile("ids.bin")
+        config["data"]["eval_path"] = "ids.bin"
+        for one in config["data"].get("sources", {"": config["data"]}).values():
+            one |= {"path": "ids.bin", "eos_id": 258}
     if objective == "grpo":
         config["objective"] |= {"rewards": ["judge.py:low"], "num_generations": 2, "beta": 0.1}
-        for rows in config["data"].get("sources", {"": config["data"]}).values():
-            rows["max_completion_length"] = 3
+        for one in config["data"].get("sources", {"": config["data"]}).values():
+            one["max_completion_length"] = 3
     if objective == "classify" and source != "file":
         config["model"]["labels"] = ["even", "odd"]
     if objective == "distill":
@@ -178,12 +207,10 @@ def post_training_config(model, objective, mesh, source, adapter, start, scores,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", list(covering(post_training_cases())), ids=lambda case: "-".join(map(str, case.values()))
-)
+@pytest.mark.parametrize("case", POST_TRAINING, ids=lambda case: "-".join(map(str, case.values())))
 def test_post_training_works(case, devices, made):
     """The second half of a run is made again, from its checkpoint."""
-    devices(2)
+    devices(4 if case["model"] == "experts" else 2)
     config = post_training_config(**case) | {"checkpoint": {"every": 2, "keep": 2}}
     result = easylaunch.train(config)
     assert result.status == "finished" and all(norm > 0 for norm in tiny.curve(key="train/grad_norm").values())
@@ -201,6 +228,6 @@ def test_post_training_works(case, devices, made):
 
 @pytest.mark.parametrize(("pair", "message"), NO_SCORES.items(), ids=str)
 def test_scores_are_refused_up_front(pair, message):
-    case = {name: values[0] for name, values in POST_TRAINING.items()} | dict(pair)
+    case = POST_TRAINING[0] | {"rows": "text", "source": "file"} | dict(pair)
     with pytest.raises(easylaunch.ConfigError, match=message):
         easylaunch.train(post_training_config(**case))

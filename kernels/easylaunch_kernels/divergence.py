@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from easylaunch_kernels.loss import FusedLoss, is_target, logits_of
+from easylaunch_kernels.scores import soft_capped
 from easylaunch_kernels.target import target
 
 
@@ -80,7 +81,7 @@ def divergence(
         taught = logits_of(teacher_hidden, teacher_matrix, teacher.soft_cap)
 
         def total(logits: Array) -> tuple[Array, Divergence]:
-            capped = logits if (cap := student.soft_cap) is None else cap * jnp.tanh(logits / cap)
+            capped = soft_capped(logits, student.soft_cap)
             sums = criterion.of_logits(capped, taught, targets, weights)
             return sums.total, sums
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
+from easylaunch_kernels.scores import soft_capped
 from easylaunch_kernels.target import target
 
 _product = partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -160,7 +161,7 @@ def _chunks(chunk_size: int | None, order: Array | None, hidden: Array, *per_tok
 
 def logits_of(hidden: Array, head: Array, soft_cap: float | None) -> Array:
     logits = _product("td,vd->tv", hidden, head)
-    return logits if soft_cap is None else soft_cap * jnp.tanh(logits / soft_cap)
+    return soft_capped(logits, soft_cap)
 
 
 def is_target(logits: Array, targets: Array) -> Array:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 # Finite, so that a block in which a query sees no key gives no NaN.
 MASKED = -1e30
@@ -31,7 +32,7 @@ class Scoring:
 
     def logits(self, products: jax.Array) -> jax.Array:
         scaled = products * self.scale
-        return scaled if self.soft_cap is None else self.soft_cap * jnp.tanh(scaled / self.soft_cap)
+        return soft_capped(scaled, self.soft_cap)
 
     def slope(self, logits: jax.Array) -> jax.Array | float:
         """The derivative of the `logits` method with respect to `products`, computed from the logits."""
@@ -69,3 +70,7 @@ def sinks_gradient(sinks: jax.Array | None, out: jax.Array, log_total: jax.Array
         return None
     each = -jnp.exp(sinks - log_total) * jnp.sum(d_out.astype(jnp.float32) * out, -1, keepdims=True)
     return each.sum([axis for axis, size in enumerate(sinks.shape) if size == 1], keepdims=True)
+
+
+def soft_capped(logits: Array, cap: float | None) -> Array:
+    return logits if cap is None else cap * jnp.tanh(logits / cap)

@@ -10,6 +10,8 @@ from easylaunch.credentials import redacted
 JOB_VARIABLE = "EASYLAUNCH_JOB"
 """The environment variable that holds the name of the submitted job that this process belongs to."""
 OUTAGE = 69
+STOPPED, INTERRUPTED = 75, 130
+"""The exit statuses of a run that can go on: after a signal or its time limit, and after Ctrl-C."""
 
 
 def outage_status() -> int:

@@ -16,7 +16,7 @@ from easylaunch.data.batches import Loader, repeat_warnings
 from easylaunch.data.iterable import blank
 from easylaunch.data.rows import as_data
 from easylaunch.data.text.vocabulary import check_tokenizer_early
-from easylaunch.generation.loading import find
+from easylaunch.generation.model_ref import find
 from easylaunch.runs.record import RunRecord
 from easylaunch.schema.loading import resolve
 

@@ -17,7 +17,8 @@ from easylaunch.data.chat.templates import with_defaults
 from easylaunch.data.preview import preview
 from easylaunch.data.text.tokenizer import Bytes
 from easylaunch.errors import RunError
-from easylaunch.generation.loading import find, load_generator
+from easylaunch.generation.loading import load_generator
+from easylaunch.generation.model_ref import find
 from easylaunch.generation.prompt_rows import prompts_of
 from easylaunch.generation.prompts import PromptDefaults, PromptEncoder
 from easylaunch.runs.record import RunRecord

@@ -12,8 +12,8 @@ import easylaunch
 import tiny
 from easylaunch.data.batch_sizes import BatchSizes
 from easylaunch.data.batches import Loader
-from easylaunch.data.ids import shards
 from easylaunch.data.files.locations import DataFile
+from easylaunch.data.ids import shards
 from easylaunch.errors import AccessRefused
 from easylaunch.io.storage import Remote
 

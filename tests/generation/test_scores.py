@@ -101,12 +101,14 @@ def test_a_task_drives_keep_best_and_early_stopping(cli):
         ({"unsafe_code": True}, "odd executes generated code"),
         ({"generation_kwargs": {"until": ["."], "typical_p": 0.5}}, "generates with typical_p"),
         ({"generation_kwargs": {"until": ["."], "max_gen_toks": 400}}, "400 tokens.*Raise eval.max_length"),
+        ({"generation_kwargs": {"until": ["."], "max_gen_toks": 4, "do_sample": True, "num_beams": 2}}, "odd: .*beam"),
     ],
 )
-def test_a_faulty_task_is_explained(models, settings, message):
+def test_a_faulty_task_is_explained_before_training(settings, message):
     settings = {"output_type": "generate_until", "doc_to_text": "q", "doc_to_target": "q", **settings}
     with pytest.raises(ConfigError, match=message):
-        easylaunch.evaluate(models / "wild", {"eval": {"tasks": [write_task(".", "odd", [{"q": "a"}], **settings)]}})
+        tiny.train(eval={"tasks": [write_task(".", "odd", [{"q": "a"}], **settings)], "max_length": 300})
+    assert not Path("run").exists()
 
 
 @slow
@@ -205,7 +207,8 @@ def test_packed_likelihoods_are_those_of_each_texts_logits(models):
     import jax
 
     from easylaunch.generation.likelihood import Continuation, Likelihoods
-    from easylaunch.generation.loading import _opened, _weights, find
+    from easylaunch.generation.loading import _opened, _weights
+    from easylaunch.generation.model_ref import find
 
     draw = np.random.default_rng(0)
     texts = draw.integers(0, 256, (3, 40))

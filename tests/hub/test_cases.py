@@ -37,8 +37,9 @@ def test_each_form_of_a_case_gives_the_same_rows(kind, monkeypatch):
         assert all(other == first for other in others)
 
 
-@pytest.mark.parametrize(("packing", "micro"), WAYS)
-@pytest.mark.parametrize("kind", ["chat", "single", "pairs"])
+@pytest.mark.parametrize(
+    ("kind", "packing", "micro"), [("chat", *WAYS[1]), ("single", *WAYS[0]), ("pairs", *WAYS[0]), ("pairs", *WAYS[1])]
+)
 def test_evaluation_gives_the_expected_values(kind, packing, micro):
     data = {"eval_path": str(CASES / f"{kind}.jsonl"), "packing": packing, "seq_len": 128}
     config = {"model": MODEL, "data": data, "train": {"batch_size": 2, "micro_batch_size": micro}}

@@ -139,12 +139,18 @@ def test_an_adapter_from_peft_loads_unless_it_has_changed_a_tower():
     import torch
 
     save_model("gemma3", "base")
-    adapted = peft.get_peft_model(load_model("base"), peft.LoraConfig(r=2, target_modules=["q_proj"])).eval()
+    first = "layers.0.self_attn.q_proj"
+    adapted = peft.get_peft_model(
+        load_model("base"),
+        peft.LoraConfig(r=2, target_modules=["q_proj"], alpha_pattern={f"model.language_model.{first}": 1}),
+    ).eval()
     factors = {name: weight for name, weight in adapted.named_parameters() if "lora_B" in name}
     for part in ("language_model", "vision_tower"):
         for name in filter(lambda name: part in name, factors):
             torch.nn.init.normal_(factors[name])
         adapted.save_pretrained(part)
+    settings = Path("language_model/adapter_config.json")  # With the layer's name as transformers 4 has it.
+    settings.write_text(settings.read_text().replace("model.language_model.", "language_model.model."))
     assert np.abs(our_logits(model={"pretrained": "./language_model"}) - their_logits(adapted)).max() < 1e-4
     with pytest.raises(easylaunch.ConfigError, match=r"vision_tower.*is outside the text model"):
         our_model(model={"pretrained": "./vision_tower"})

@@ -97,3 +97,9 @@ def test_its_names_and_its_own_keys_and_code_come_back_in_an_export():
 def test_a_faulty_registration_is_refused(name, options, message):
     with pytest.raises(easylaunch.ConfigError, match=message):
         easylaunch.register_family(name, "Mine", **options)
+
+
+def test_a_family_is_like_a_built_in_one():
+    easylaunch.register_family("mine", "Mine")
+    with pytest.raises(easylaunch.ConfigError, match="no family of text models"):
+        easylaunch.register_family("second", "Second", like="mine")

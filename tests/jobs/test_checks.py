@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 import tiny
 from clusters.site import PROGRAMS
+from easylaunch.jobs.snapshot import local_paths
 from easylaunch.jobs.sweeps import combinations
 from easylaunch.jobs.target import verdict
-from easylaunch.jobs.snapshot import local_paths
 from easylaunch.schema.submit import Slurm
 from submitted import ODD, TOKEN
 
@@ -192,6 +192,7 @@ def test_the_hosts_must_see_the_files_of_every_setting_and_get_lm_eval(whole, su
     Path("task.yaml").touch()
     config = tiny.config(
         objective={"rewards": ["length=2", "model=./whole@4"]},
+        data={"max_completion_length": 4},
         train={"fork_from": "whole@2"},
         eval={"tasks": ["piqa", "task.yaml"], "metrics": ["length=2"], "prompts": "text.txt"},
     )

@@ -14,7 +14,8 @@ import easylaunch
 from easylaunch.build.clock import Clock
 from easylaunch.build.model import build_compiler, build_model
 from easylaunch.build.optimizer import build_schedule, build_updater
-from easylaunch.build.step import abstract_arguments, abstract_batch, build_step
+from easylaunch.build.step import build_step
+from easylaunch.build.step_inputs import abstract_arguments, abstract_batch
 from easylaunch.cli.process import GC_THRESHOLD
 from easylaunch.hardware.chips import hardware_named
 from easylaunch.parallel.settings import AXES

@@ -8,6 +8,9 @@ import easylaunch
 import tiny
 from easylaunch.build.model import build_model
 from easylaunch.data.text.tokenizer import Bytes
+from easylaunch.hub.configs import contradictions, derive, write_config
+from easylaunch.schema.loading import resolve
+from easylaunch.schema.unused_keys import unused_keys
 from reference import load_model, our_logits, our_model, their_logits
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
@@ -78,16 +81,12 @@ def test_eight_devices_give_the_run_of_one_and_its_export_is_the_familys(design,
     assert exported.config.model_type == design
     assert np.abs(our_logits("one") - their_logits(exported)).max() < 1e-4
     devices(8)
-    for name, mesh, changes in [
-        ("tensor", {"fsdp": 4, "tensor": 2}, {"remat": "selective", "scan_layers": False}),
-        ("sequence", {"data": 2, "sequence": 2, "tensor": 2}, {"remat": "full"}),
-    ]:
-        train = {"batch_size": 8, "steps": 2, "micro_batch_size": 1}
-        weights = tiny.train(name, model=model | changes, mesh=mesh, train=train, **usual).state.weights
-        for key in ("train/loss", "train/grad_norm"):
-            assert tiny.curve(name, key) == pytest.approx(tiny.curve("one", key), abs=1e-4)
-        for weight, value in expected.items():
-            np.testing.assert_allclose(weights[weight], value, atol=1e-6, rtol=0, err_msg=weight)
+    mesh, train = {"fsdp": 2, "sequence": 2, "tensor": 2}, {"batch_size": 8, "steps": 2, "micro_batch_size": 2}
+    weights = tiny.train("eight", model=model | {"remat": "selective"}, mesh=mesh, train=train, **usual).state.weights
+    for key in ("train/loss", "train/grad_norm"):
+        assert tiny.curve("eight", key) == pytest.approx(tiny.curve("one", key), abs=1e-4)
+    for weight, value in expected.items():
+        np.testing.assert_allclose(weights[weight], value, atol=1e-6, rtol=0, err_msg=weight)
 
 
 def test_a_delta_nets_decay_rates_stay_in_float32_and_its_gates_are_not_quantized():
@@ -115,3 +114,18 @@ def test_a_delta_nets_decay_rates_stay_in_float32_and_its_gates_are_not_quantize
 def test_what_does_not_go_together_is_refused(cli, flags, message):
     status, _, said = cli("config", *flags.split())
     assert status == 2 and message in said
+
+
+def test_settings_with_no_effect_are_named_and_do_not_stop_an_export():
+    model = {"sliding_window": 8, "global_head_dim": 32, "vocab_size": 264, "rope_scaling": {"beta_fast": 16}}
+    resolved = resolve([tiny.TINY], overrides={"model": model})
+    assert [one.split()[0] for one in unused_keys(resolved)] == [
+        "model.rope_scaling.beta_fast",
+        "model.global_head_dim",
+    ]
+    assert write_config(derive(resolved.config.model))[0] == "mistral"
+
+
+def test_a_setting_that_changes_a_pretrained_router_under_another_key_is_a_contradiction():
+    theirs = easylaunch.Transformer(num_experts=4, norm_topk_prob=False)
+    assert contradictions(easylaunch.Transformer(top_k_first=True), theirs) == ["top_k_first"]

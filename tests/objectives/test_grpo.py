@@ -11,7 +11,7 @@ import easylaunch
 import tiny
 from easylaunch.data.chat.prompts import PromptRow
 from easylaunch.data.chat.replies import ReplyGroup, SampledReply, reply_batch
-from easylaunch.objectives.rewards import Progress
+from easylaunch.objectives.rewards import TrainerState
 from easylaunch.objectives.terms import means, terms
 
 MODEL = {"attention": "vanilla", "initializer_range": 0.3, "num_hidden_layers": 1}
@@ -60,8 +60,14 @@ def test_a_run_logs_its_rewards_and_resumes_bit_for_bit():
 
 @pytest.mark.slow
 def test_other_reward_weights_begin_a_new_evaluation_set_and_eval_knows_the_runs_length(capsys):
-    Path("judge.py").write_text("def length(completions, trainer_state): return [trainer_state.max_steps] * len(completions)")
-    changes = {"objective": {"rewards": ["judge.py:length"]}, "data": {"eval_fraction": 0.15}, "checkpoint": {"every": 2}}
+    Path("judge.py").write_text(
+        "def length(completions, trainer_state): return [trainer_state.max_steps] * len(completions)"
+    )
+    changes = {
+        "objective": {"rewards": ["judge.py:length"]},
+        "data": {"eval_fraction": 0.15},
+        "checkpoint": {"every": 2},
+    }
     replies("run", **changes)
     assert easylaunch.evaluate("run@2")["reward"] == 4
     easylaunch.resume("run", train={"steps": 5}, objective={"epsilon": 0.1})
@@ -233,7 +239,7 @@ def test_the_loss_and_its_gradients_match_trl(settings):
         asked = [PromptRow(ids, 6, "", [{"content": ""}], None, True, {}) for ids in prompts]
         return [ReplyGroup(prompt, sampled[3 * n : 3 * n + 3]) for n, prompt in enumerate(asked)]
 
-    assessment = objective.assess(groups(now), Progress(0, 1))
+    assessment = objective.assess(groups(now), TrainerState(0, 1))
     np.testing.assert_allclose(assessment.advantages.ravel(), inputs["advantages"], atol=1e-6)
     batch, of_reference = (
         reply_batch(groups(inputs[f"{name}_per_token_logps"]), assessment, 9, 32, 1) for name in offsets

@@ -1,5 +1,6 @@
 import asyncio
 import math
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -7,19 +8,18 @@ import pytest
 
 import easylaunch
 import tiny
-import tomllib
 from easylaunch.build.tally import Tally
 from easylaunch.config.code import users_files
 from easylaunch.config.identity import changes
 from easylaunch.config.render import to_toml
-from easylaunch.schema.loading import resolve
 from easylaunch.data.chat.prompts import PromptRow
 from easylaunch.data.chat.replies import ReplyGroup, SampledReply
 from easylaunch.distributed.hosts import Hosts
 from easylaunch.objectives.built_in_rewards import built_in
 from easylaunch.objectives.grpo import advantages_of
-from easylaunch.objectives.rewards import Progress, Rewards
+from easylaunch.objectives.rewards import Rewards, TrainerState
 from easylaunch.runs.stored_code import code_references
+from easylaunch.schema.loading import resolve
 from easylaunch.schema.trunk import stored_layer
 
 
@@ -29,7 +29,7 @@ def group(*texts, where="rows.jsonl, line 1", is_text=True, **columns):
 
 
 def rewarded(rewards, *groups, weights=()):
-    return Rewards(rewards, weights, {}, Hosts())(groups, Progress(3, 10))
+    return Rewards(rewards, weights, {}, Hosts())(groups, TrainerState(3, 10))
 
 
 @pytest.mark.parametrize(
@@ -191,14 +191,15 @@ def test_functions_of_one_name_in_two_files_are_two_runs_wherever_the_files_lie(
     folders = []
     for file in ("strict.py", "lenient.py", "moved/strict.py"):
         Path(file).write_text("def reward(completions): ...")
-        folders.append(tiny.config(objective={"rewards": [f"{file}:reward"]}, data={"max_completion_length": 4}).run_dir)
+        folders.append(
+            tiny.config(objective={"rewards": [f"{file}:reward"]}, data={"max_completion_length": 4}).run_dir
+        )
     assert folders[0] == folders[2] != folders[1]
 
 
 def test_a_recipes_list_with_a_lambda_is_the_same_when_it_is_read_back():
     Path("recipe.py").write_text(
-        "def good(completions): ...\n"
-        "config = {'objective': {'rewards': [good, 'length=3', lambda completions: 0]}}"
+        "def good(completions): ...\nconfig = {'objective': {'rewards': [good, 'length=3', lambda completions: 0]}}"
     )
     resolved = resolve(["recipe.py"])
     Path("saved.toml").write_text(to_toml(resolved))

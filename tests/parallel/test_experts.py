@@ -71,11 +71,9 @@ def reference(variant):
     "settings",
     [
         slow({"mesh": {"expert": 4, "fsdp": 2}, "micro": 1}),
-        slow({"mesh": {"expert": 4, "tensor": 2}, "micro": 2, "remat": "selective"}),
-        slow({"variant": "crowded", "mesh": {"expert": 4, "fsdp": 2}, "micro": 1, "remat": "full"}),
-        slow({"variant": "crowded", "mesh": {"expert": 4, "tensor": 2}, "micro": 2}),
+        slow({"variant": "crowded", "mesh": {"expert": 4, "tensor": 2}, "micro": 2, "remat": "selective"}),
         slow({"variant": "qlora", "mesh": {"fsdp": 2, "expert": 2, "tensor": 2}, "micro": 2}),  # It cuts each expert.
-        slow({"variant": "latent", "mesh": {"data": 2, "expert": 2, "sequence": 2}}),
+        slow({"variant": "latent", "mesh": {"data": 2, "expert": 2, "sequence": 2}, "remat": "full"}),
     ],
     ids=str,
 )

@@ -46,6 +46,16 @@ def test_an_export_can_be_the_mean_of_steps_and_of_other_runs(whole, stopped, cl
         assert status == 2 and message in said and not Path("bad").exists()
 
 
+def test_classifiers_with_their_labels_in_another_order_have_no_mean(cli):
+    rows = tiny.jsonl("rows.jsonl", [{"text": "ab"[n % 2], "label": "xy"[n % 2]} for n in range(8)])
+    for labels in ("xy", "yx"):
+        model = {"labels": list(labels), "num_hidden_layers": 1, "attention": "vanilla"}
+        data = {"type": "labelled", "path": rows}
+        tiny.train(labels, model=model, data=data, lora={"rank": 2, "targets": [".*"]}, train={"steps": 1})
+    status, _, said = cli("export", "xy", "bad", "--average", "xy", "yx")
+    assert status == 2 and "model.labels" in said
+
+
 def test_status_lists_the_checkpoints_of_one_run(cli):
     tiny.train(data={"eval_fraction": 0.1}, checkpoint={"every": 3, "weights_only": True})
     listed = json.loads(cli("status", "run", "--json")[1])["checkpoints"]

@@ -15,7 +15,7 @@ import tiny
 from easylaunch.api.training import launch
 from easylaunch.config.files import packaged
 from easylaunch.data.settings import BYTES_SIZE
-from easylaunch.generation.loading import find
+from easylaunch.generation.model_ref import find
 from easylaunch.jobs.submission import Submission
 from easylaunch.runs.folder import RunFolder
 from easylaunch.schema.loading import resolve

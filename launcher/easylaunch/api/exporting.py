@@ -20,9 +20,10 @@ from easylaunch.hub import classifiers
 from easylaunch.hub.averaging import AveragedRun
 from easylaunch.hub.card import is_our_card, model_card
 from easylaunch.hub.configs import weights_family, write_config
+from easylaunch.hub.generation_config import stop_ids
 from easylaunch.hub.llama_cpp import write_sentencepiece
 from easylaunch.hub.parts import NOTE, write_parts
-from easylaunch.hub.pretrained import PretrainedRun, reference_to, stop_ids
+from easylaunch.hub.pretrained import PretrainedRun, reference_to
 from easylaunch.hub.vision_configs import processor_files
 from easylaunch.hub.writing import README, check_target, replacing, write_json, write_weights
 from easylaunch.models.family import OWN, OWN_IMAGE

@@ -4,14 +4,8 @@ import os
 from typing import Any
 
 from easylaunch.errors import UsageError
-from easylaunch.generation.loading import (
-    find,
-    has_score_head,
-    load_generator,
-    load_image_model,
-    load_scorer,
-    makes_images,
-)
+from easylaunch.generation.loading import load_generator, load_image_model, load_scorer
+from easylaunch.generation.model_ref import find, has_score_head, makes_images
 from easylaunch.reporting.log import Log
 
 _BATCH_SIZE = 8

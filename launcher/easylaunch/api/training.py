@@ -26,7 +26,7 @@ from easylaunch.distributed.agreement import check_config, check_same, check_sto
 from easylaunch.distributed.backend import require_accelerator
 from easylaunch.distributed.hosts import Alert, Ended, Hosts
 from easylaunch.distributed.job import Job
-from easylaunch.errors import ConfigError, DataError, Error, RunError, UsageError
+from easylaunch.errors import INTERRUPTED, STOPPED, ConfigError, DataError, Error, RunError, UsageError
 from easylaunch.reporting.log import Log
 from easylaunch.runs.folder import RunFolder
 from easylaunch.runs.metrics import latest, read_metrics
@@ -36,6 +36,7 @@ from easylaunch.schema.loading import resolve
 from easylaunch.schema.stored import resolve_run
 from easylaunch.schema.unused_keys import unused_keys
 from easylaunch.training.attempt import RunAttempt
+from easylaunch.training.recording import RunRecorder
 from easylaunch.training.signals import CTRL_C, Interrupted, Signals
 
 if TYPE_CHECKING:
@@ -116,7 +117,8 @@ def launch(
                 if not attempt.is_finished:
                     config.eval.check_tasks()
                     config.check_data(training=True)
-                stack.enter_context(_recording_failure(attempt, job))
+                recorder = RunRecorder(attempt)
+                stack.enter_context(_recording_failure(recorder, job))
                 context = _context_for(attempt, job, signals, resuming)
                 if attempt.is_finished:
                     return _result_of_finished_run(attempt, context)
@@ -128,10 +130,10 @@ def launch(
 
                 with on_devices(), contextlib.ExitStack() as resources:
                     trainer = Trainer.from_newest_checkpoint(context, attempt, signals, clock, resources, job)
-                    trainer.run()
-                return _conclude(attempt, trainer)
+                    trainer.run(recorder)
+                return _conclude(recorder, trainer)
         except (Interrupted, Ended) as stop:
-            if stop.exit_status not in (75, 130):
+            if stop.exit_status not in (STOPPED, INTERRUPTED):
                 raise
             log.info(str(stop))
             return Result(
@@ -164,23 +166,23 @@ def _open(
 
 
 @contextlib.contextmanager
-def _recording_failure(attempt: RunAttempt, job: Job) -> Iterator[None]:
+def _recording_failure(recorder: RunRecorder, job: Job) -> Iterator[None]:
     """Writes any error to the log and to run.json, and tells the other processes."""
     log = job.log
     is_one_of_several = job.hosts.count > 1
 
     def on_abort(alert: Alert) -> None:
         log.record(f"{alert.origin}: {alert.message}", "ERROR")
-        attempt.fail(alert, named=is_one_of_several)
+        recorder.fail(alert, named=is_one_of_several)
         with contextlib.suppress(Error, OSError):
-            attempt.folder.upload()
+            recorder.attempt.folder.upload()
 
     job.on_abort = on_abort
     try:
         yield
     except BaseException as error:
         log.record(str(error) if hasattr(error, "exit_status") else traceback.format_exc(), "ERROR")
-        attempt.fail(job.fail(error), named=is_one_of_several)
+        recorder.fail(job.fail(error), named=is_one_of_several)
         raise
 
 
@@ -269,12 +271,13 @@ def _check_start(attempt: RunAttempt, context: Context, signals: Signals) -> Non
         attempt.identify_data(context)
 
 
-def _conclude(attempt: RunAttempt, trainer: "Trainer") -> Result:
+def _conclude(recorder: RunRecorder, trainer: "Trainer") -> Result:
+    attempt = recorder.attempt
     context, run, metrics = trainer.context, trainer.current_run, trainer.sinks.latest
     status = "stopped" if run.interrupted else "finished"
     state = run.state
-    attempt.end(status, step=run.step)
-    if attempt.overwrite and not attempt.has_stepped and not attempt.previous and attempt.stored:
+    recorder.end(status, step=run.step)
+    if attempt.overwrite and not recorder.has_stepped and not attempt.previous and attempt.stored:
         context.log.info(f"Stopped by {run.interrupted} before the first step. No work in {attempt.folder} is lost.")
     elif run.interrupted:
         advice = "The same command goes on from there."

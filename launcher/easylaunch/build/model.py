@@ -7,6 +7,7 @@ from flax import nnx
 
 from easylaunch.build.clock import Clock
 from easylaunch.build.compiling import Compiler
+from easylaunch.config.tree import dotted
 from easylaunch.context import Context
 from easylaunch.errors import ConfigError
 from easylaunch.hub.checkpoint import weight_names
@@ -68,7 +69,7 @@ def _compare_with_base(context: Context, model: nnx.Module) -> None:
     ours = {
         member
         for path, weight in nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
-        for member in members(".".join(map(str, path)), weight.shape[0] if weight.shape else 0)
+        for member in members(dotted(path), weight.shape[0] if weight.shape else 0)
     }
     theirs = weight_names(base)
     context.record.new_weights, context.record.unused_base_weights = sorted(ours - theirs), sorted(theirs - ours)

@@ -17,8 +17,8 @@ from easylaunch.errors import DataError, UsageError
 from easylaunch.generation.settings import ChatPrompt, ImageSampling, Sampling, sampling_for
 
 if TYPE_CHECKING:
-    from easylaunch.generation.loading import ModelRef
     from easylaunch.generation.model import Model
+    from easylaunch.generation.model_ref import ModelRef
     from easylaunch.generation.text import Reply, ReplyToken
 
 
@@ -53,7 +53,7 @@ class Generate(ImageSampling, Sampling):
     """Allow the Python code stored with a run to execute, even if you have not run it before."""
 
     def __call__(self) -> None:
-        from easylaunch.generation.loading import find, makes_images
+        from easylaunch.generation.model_ref import find, makes_images
 
         options = {key: getattr(self, key) for key in given(self) if key in fields_of(Sampling)}
         sampling_for({}, options)
@@ -202,7 +202,7 @@ def _chat(
             turns = [*turns, {"role": "tool", "tool_call_id": unanswered.pop(0), "content": line}]
             continue
         try:
-            parts = [{"type": "image", "path": one} for one in images if turns is opening]
+            parts = [{"type": "image", "path": one} for one in images] if turns is opening else []
             user_turn = [{"role": "user", "content": [*parts, {"type": "text", "text": line}]}] if parts else line
             result = [{"role": "tool", "tool_call_id": call_id, "content": line} for call_id in unanswered]
             prompt = _with_history(result or user_turn, turns)

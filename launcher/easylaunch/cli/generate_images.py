@@ -11,7 +11,8 @@ from easylaunch.config.units import is_url, shown_path
 from easylaunch.data.fields import unused_notice
 from easylaunch.data.files import readers
 from easylaunch.errors import DataError, UsageError
-from easylaunch.generation.loading import ModelRef, load_image_model
+from easylaunch.generation.loading import load_image_model
+from easylaunch.generation.model_ref import ModelRef
 from easylaunch.generation.settings import ImageSampling
 from easylaunch.reporting.log import Log
 

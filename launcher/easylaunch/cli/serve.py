@@ -38,7 +38,7 @@ class Serve:
     """Allow the Python code stored with a run to execute, even if you have not run it before."""
 
     def __call__(self) -> None:
-        from easylaunch.generation.loading import find, makes_images
+        from easylaunch.generation.model_ref import find, makes_images
 
         names = self.name or self.model
         if len(names) != len(self.model):

@@ -17,8 +17,7 @@ from easylaunch.config.tree import settings
 
 def recipes_of(resolved: Resolved[Any]) -> list[str]:
     """The Python files among the layers, and the one that registers the model's attention back end."""
-    # Code that registers a back end has already imported this module. Importing it here would load JAX for nothing.
-    backends = getattr(sys.modules.get("easylaunch_kernels.backends"), "BACKENDS", {})
+    backends = registered_backends()
     name = getattr(resolved.config.model, "attention", None)
     callers = backends[name].registered_by if isinstance(name, str) and name in backends else ()
     ours = Path(__file__).parents[1]
@@ -71,3 +70,8 @@ def importable(resolved: Resolved[Any]) -> contextlib.AbstractContextManager[Non
     """Lets a user's `create` import the modules next to its file. Installed libraries of the same name come first."""
     roots = dict.fromkeys(user_file.root for user_file in users_files(resolved))
     return imports.importing_from(list(roots), first=False)
+
+
+def registered_backends() -> dict[str, Any]:
+    """The attention back ends. Code that registers one has imported their module; importing it here would load JAX."""
+    return getattr(sys.modules.get("easylaunch_kernels.backends"), "BACKENDS", {})

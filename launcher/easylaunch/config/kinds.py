@@ -9,7 +9,7 @@ from easylaunch.config import files, modules
 from easylaunch.config.fields import Kinds, fields_of
 from easylaunch.config.imports import has_stored_code
 from easylaunch.config.layers import Origin
-from easylaunch.config.values import FlagValues
+from easylaunch.config.values import joined_words
 from easylaunch.errors import did_you_mean
 
 
@@ -19,7 +19,7 @@ def kind_name(cls: type, kinds: Kinds) -> str:
 
 def find_kind(value: Any, kinds: Kinds, origin: Origin) -> type:
     """The dataclass that a `type` value names. A ValueError's message is worded to follow the value: "is unknown"."""
-    value = " ".join(value) if isinstance(value, FlagValues) else value
+    value = joined_words(value)
     if isinstance(value, str) and ":" in value:
         place, name = value.rsplit(":", 1)
         value = _users_class(place, name, origin)

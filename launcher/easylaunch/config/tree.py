@@ -1,7 +1,7 @@
 """Walks a merged config: its sections, and each setting with its default and role."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from easylaunch.config.fields import Kinds, Role, Settings, fields_of, is_component, marker, named_sections
@@ -48,7 +48,7 @@ PATH_KEYS = ("run_dir", "eval_path", "sets", "prompts", "tasks", "fork_from", "b
 """The keys that may hold paths, besides those whose role is LOCATION."""
 
 
-def dotted(key: Key) -> str:
+def dotted(key: Iterable[Any]) -> str:
     return ".".join(map(str, key))
 
 

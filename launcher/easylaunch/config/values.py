@@ -282,3 +282,8 @@ def _name_object(value: Any) -> str:
     if hasattr(value, "tobytes"):
         return f"array {hashlib.sha256(value.tobytes()).hexdigest()[:16]}"
     return type(value).__name__ if " at 0x" in repr(value) else repr(value)
+
+
+def joined_words(value: Any) -> Any:
+    """A flag's words as one text. A value from a file is returned as it is."""
+    return " ".join(value) if isinstance(value, FlagValues) else value

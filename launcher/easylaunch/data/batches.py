@@ -110,7 +110,7 @@ class Loader:
             return replace(self.rows.position(place), dropped=self._dropped)
         return DataPosition([SourcePosition("", self._identity, self.seed, place, self._origin)], None, self._dropped)
 
-    def go_on(
+    def restore_position(
         self, cursor: int, sources: Mapping[str, SourcePosition], stage: Stage | None, dropped: list[SourcePosition]
     ) -> None:
         """From `cursor` on, continues the named sources from their positions. The others start at their beginnings."""
@@ -119,7 +119,7 @@ class Loader:
             position = sources.get("") or SourcePosition("", "", self.seed)
             self.seed, self._shift, self._origin = position.seed, position.place - cursor, position.origin
         if self.is_iterable:
-            self.rows.go_on(cursor, sources, stage)
+            self.rows.restore_position(cursor, sources, stage)
 
 
 def evaluation_batches(

@@ -86,3 +86,12 @@ class Findings:
 
     def add_unused(self, names: Iterable[Any], prefix: str = "") -> None:
         self.unused.update(f"{prefix}{name}" for name in names)
+
+
+def find_column(names: Iterable[str], wanted: str) -> str | None:
+    """Finds `wanted` among `names`: exactly, or else ignoring letter case and surrounding spaces."""
+    return wanted if wanted in names else next((name for name in names if folded(name) == folded(wanted)), None)
+
+
+def shown(value: Any) -> str:
+    return "null" if value is None else repr(value)[:80]

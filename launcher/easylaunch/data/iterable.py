@@ -41,7 +41,7 @@ class IterableRows(abc.ABC):
         """Where each source stands at `place`, without the iterator state."""
 
     @abc.abstractmethod
-    def go_on(self, place: int, sources: Mapping[str, SourcePosition], stage: Stage | None) -> None:
+    def restore_position(self, place: int, sources: Mapping[str, SourcePosition], stage: Stage | None) -> None:
         """From `place` on, continues the named sources from their positions. The others start at their beginnings.
 
         `stage` is given if a mix has the very sources that it had.

@@ -27,12 +27,12 @@ class SourcePosition:
     """The number of a stream's readers. 0 for a source that is not streamed."""
     buffering: str = ""
     """For a stream, a hash of how its documents become rows."""
-    bookmarks: IteratorState = field(default_factory=dict)
+    iterator_state: IteratorState = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A stretch of a mix that has one set of weights."""
+    """The part of a mix that has one set of weights."""
 
     start: int
     """The place in the mix at which it begins."""
@@ -52,10 +52,11 @@ class DataPosition:
         return dataclasses.asdict(self)
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any], bookmarks: IteratorState) -> "DataPosition":
-        """`bookmarks` is the iterator state of all the hosts, which a checkpoint holds apart."""
+    def from_json(cls, stored: dict[str, Any], iterator_state: IteratorState) -> "DataPosition":
+        """`iterator_state` is that of all the hosts, which a checkpoint holds apart."""
         sources = [
-            SourcePosition(**one | {"bookmarks": bookmarks_of(one["name"], bookmarks)}) for one in stored["sources"]
+            SourcePosition(**one | {"iterator_state": iterator_state_of(one["name"], iterator_state)})
+            for one in stored["sources"]
         ]
         dropped = [SourcePosition(**one) for one in stored["dropped"]]
         return cls(sources, stored["stage"] and Stage(**stored["stage"]), dropped)
@@ -73,6 +74,6 @@ class DataPosition:
         return found, left
 
 
-def bookmarks_of(name: str, bookmarks: IteratorState) -> IteratorState:
+def iterator_state_of(name: str, iterator_state: IteratorState) -> IteratorState:
     """One source's part of an iterator state."""
-    return {key.rpartition("/")[2]: at for key, at in bookmarks.items() if key.rpartition("/")[0] == name}
+    return {key.rpartition("/")[2]: at for key, at in iterator_state.items() if key.rpartition("/")[0] == name}

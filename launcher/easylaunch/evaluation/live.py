@@ -7,20 +7,19 @@ from typing import Any, NamedTuple, cast
 
 from easylaunch.build.compiling import Compiler
 from easylaunch.context import Context
-from easylaunch.generation.cached import can_cache
+from easylaunch.generation.decoding_weights import decoding_copies
 from easylaunch.generation.engine import Request
 from easylaunch.generation.generator import Generator
-from easylaunch.generation.groups import decoding_copies
 from easylaunch.generation.likelihood import Continuation, Likelihood, Likelihoods
-from easylaunch.generation.loading import context_of
 from easylaunch.generation.model import Model
+from easylaunch.generation.model_ref import context_of
 from easylaunch.generation.prompts import Encoded
 from easylaunch.generation.runner import bucket
 from easylaunch.generation.settings import sampling_for
 from easylaunch.generation.text import Detokenizer, Reply
-from easylaunch.hub.pretrained import stop_ids, trained_generation
+from easylaunch.hub.generation_config import stop_ids, trained_generation
 from easylaunch.models.layout import Weights
-from easylaunch.models.parts import is_built_in
+from easylaunch.models.parts import can_cache, is_built_in
 from easylaunch.models.settings import Transformer
 from easylaunch.objectives.head import takes_segments
 

@@ -22,7 +22,7 @@ from easylaunch.data.settings import Examples, Prompts
 from easylaunch.errors import DataError, naming
 from easylaunch.evaluation.live import GenerationRequest, LiveModel
 from easylaunch.models.layout import Weights
-from easylaunch.objectives.rewards import Progress, Rewards
+from easylaunch.objectives.rewards import Rewards, TrainerState
 from easylaunch.reporting.log import Log
 
 _NOT_FOR_PROMPTS = ("packing", "seq_len", "streaming", "shuffle_buffer", "cursors", "skip_faulty_rows")
@@ -110,7 +110,7 @@ class ReplyScores:
         for name, prompts in self._prompts.items():
             with self._model.using(weights, should_stop):
                 groups = self._answered(prompts)
-            scores, logged = self._functions.by_name(groups, Progress(step, self._total_steps))
+            scores, logged = self._functions.by_name(groups, TrainerState(step, self._total_steps))
             means = {key: np.nanmean(values) for key, values in scores.items() if not np.isnan(values).all()}
             means |= {key: total / count for key, (total, count) in logged.items()}
             metrics |= {f"replies/{key}/{name}".removesuffix("/"): float(mean) for key, mean in means.items()}

@@ -8,7 +8,7 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +19,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from easylaunch.build.compiling import Compiler, Program
 from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, bucket, padded_rows
 from easylaunch.hub.names import STACK
-from easylaunch.models.language import CacheSpec, DecodeBatch, LanguageModel, LayerCache
+from easylaunch.models.language import CacheSpec, DecodeBatch, LayerCache
 from easylaunch.models.layout import Layout, shardings
-from easylaunch.models.parts import is_built_in
 from easylaunch.models.vision import VisionLM
 from easylaunch.parallel.activations import devices_on, usable
-
-
-def can_cache(layout: Layout) -> bool:
-    """Only built-in models use a cache. A user's subclass may compute anything, so it is always called whole."""
-    model = layout.model(cast(Any, layout.shapes))
-    return isinstance(model, LanguageModel) and is_built_in(type(model)) and model.model.has_cache
 
 
 def _partial_model(layout: Layout, weights: Weights) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, cast
 from easylaunch.build.compiling import Compiler
 from easylaunch.data.text.tokenizer import Tokenizer
 from easylaunch.errors import Error, UsageError
-from easylaunch.generation.cached import Cached, can_cache
+from easylaunch.generation.cached import Cached
 from easylaunch.generation.engine import Engine, Request
 from easylaunch.generation.prompts import Encoded, PromptEncoder
 from easylaunch.generation.recomputed import Recomputed
@@ -17,10 +17,10 @@ from easylaunch.generation.runner import Runner, Weights
 from easylaunch.generation.sampling import Sampler
 from easylaunch.generation.settings import Sampling
 from easylaunch.generation.text import Detokenizer, StreamDecoder
-from easylaunch.hub.pretrained import stop_ids
+from easylaunch.hub.generation_config import stop_ids
 from easylaunch.models.language import LanguageModel
 from easylaunch.models.layout import Layout
-from easylaunch.models.parts import is_built_in
+from easylaunch.models.parts import can_cache, is_built_in
 
 MEMORY_ADVICE = "Lower --context or --batch-size, which size the cache, or set --model.quantization."
 _MARKER_TOKENS = 32
@@ -61,9 +61,9 @@ class Generator:
     def set_weights(self, weights: Weights | None) -> None:
         """Replaces the weights, and empties the cache. None frees the memory of both."""
         self._weights = weights
-        self.start_afresh()
+        self.reset()
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
         """Drops all requests and the cache, since a failed program may have consumed the cache's donated buffers."""
         if self._engine:
             self._engine.reset(self._weights)
@@ -96,7 +96,7 @@ class Generator:
             runner_class = Cached if self.has_cache else Recomputed
             runner: Runner = runner_class(self._compiler, self._layout, slots, self.context)
             self._engine = Engine(runner, Sampler(self._compiler, slots, self.tokenizer.size), slots)
-            self.start_afresh()
+            self.reset()
         return self._engine
 
     def warm_up(self, slots: int) -> None:

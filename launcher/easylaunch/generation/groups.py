@@ -4,33 +4,29 @@ All processes run this same schedule, and each sees every token. So no replies n
 """
 
 import collections
-import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
 
 from easylaunch.build.compiling import Compiler, Program
 from easylaunch.data.chat.prompts import PromptRow
 from easylaunch.data.chat.replies import ReplyGroup, SampledReply
 from easylaunch.errors import TrainingError
-from easylaunch.generation.cached import Cached, can_cache
+from easylaunch.generation.cached import Cached
+from easylaunch.generation.decoding_weights import decoding_copies
 from easylaunch.generation.recomputed import Recomputed
 from easylaunch.generation.runner import Runner, SlotInput, Weights, bucket, padded_rows
 from easylaunch.generation.sampling import draw
 from easylaunch.generation.text import Detokenizer
-from easylaunch.hub.names import BY_TOKEN, STACK
-from easylaunch.hub.quantizing import is_rounded
 from easylaunch.models.layout import Layout
+from easylaunch.models.parts import can_cache
 from easylaunch.objectives.settings import OnPolicy
 from easylaunch.parallel.activations import devices_on
-from easylaunch.parallel.settings import axes_of
 
 
 def replica_axes(layout: Layout) -> tuple[str, ...]:
@@ -95,7 +91,7 @@ class GroupEngine:
             waiting, running = collections.deque(groups), list[_Sequence]()
             while waiting or running:
                 while admitted := self._admitted(waiting, running):
-                    self._read_prompts(runner, admitted)
+                    self._prefill_groups(runner, admitted)
                     running += [sequence for group in admitted for sequence in group]
                 self._decode(runner, running)
                 running = [one for one in running if not one.is_stopped and len(one.ids) < one.max_length]
@@ -129,7 +125,7 @@ class GroupEngine:
                     sequence.slot = replica * self._slots + slot
         return admitted
 
-    def _read_prompts(self, runner: Runner, groups: list[list[_Sequence]]) -> None:
+    def _prefill_groups(self, runner: Runner, groups: list[list[_Sequence]]) -> None:
         """Reads each prompt once, and copies its cache. Its last token is left for the first decoding step."""
         self._prefill(runner, [group[0] for group in groups])
         if sources := {one.slot: first.slot for first, *others in groups for one in others if first.num_cached}:
@@ -180,31 +176,3 @@ class GroupEngine:
         for stop in self._stop_texts:
             text = text.partition(stop)[0]
         return SampledReply(ids, text, not sequence.is_stopped, sequence.log_probs, sequence.entropy)
-
-
-def decoding_copies(layout: Layout, replica_axes: tuple[str, ...]) -> dict[str, Callable[[Array], Any]]:
-    """For each weight that needs it, a function to the form that decoding is fast with.
-
-    That is whole on each replica, in the compute dtype, and with a separate array for each layer.
-    """
-    dtype = layout.model(layout.shapes).model.config.dtype  # type: ignore[arg-type]
-    copies = {}
-    for name, shape in layout.shapes.items():
-        is_stack = name.startswith(STACK)
-        spec = [
-            tuple(axis for axis in axes_of(entry) if axis not in replica_axes) or None for entry in shape.sharding.spec
-        ]
-        sharding = NamedSharding(layout.mesh, PartitionSpec(*(spec[1:] if is_stack else spec)))
-        is_matrix = name in BY_TOKEN or is_rounded(layout.members(name)[0], layout.member_rank(name))
-        narrowed = dtype if is_matrix and jnp.dtype(dtype).itemsize < shape.dtype.itemsize else shape.dtype
-        if is_stack or narrowed != shape.dtype or not sharding.is_equivalent_to(shape.sharding, shape.ndim):
-            copies[name] = functools.partial(_converter(sharding), dtype=narrowed, by_layer=is_stack)
-    return dict(copies)
-
-
-@functools.cache
-def _converter(sharding: NamedSharding) -> Callable[..., Any]:
-    def convert(weight: Array, dtype: Any, by_layer: bool) -> Any:
-        return list(weight.astype(dtype)) if by_layer else weight.astype(dtype)
-
-    return jax.jit(convert, out_shardings=sharding, static_argnames=("dtype", "by_layer"))

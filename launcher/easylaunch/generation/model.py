@@ -118,7 +118,7 @@ class Model:
             with explaining_memory(self._memory_advice):
                 yield
         except BaseException:
-            self._generator.start_afresh()
+            self._generator.reset()
             for unread in self._unread.values():
                 unread.append(Error("This reply was lost when another call failed or was interrupted. Ask again."))
             raise

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from easylaunch.data.chat.encoder import ChatEncoder
-from easylaunch.data.chat.messages import are_messages, messages, shown
+from easylaunch.data.chat.messages import are_messages, messages
 from easylaunch.data.chat.tools import as_functions, tool_list
-from easylaunch.data.fields import TEMPLATE_KWARGS, Findings
+from easylaunch.data.fields import TEMPLATE_KWARGS, Findings, shown
 from easylaunch.data.images.image_tokens import ImageTokens
 from easylaunch.data.text.tokenizer import Tokenizer
 from easylaunch.errors import DataError, UsageError

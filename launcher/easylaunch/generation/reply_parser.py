@@ -83,7 +83,7 @@ class ReplyParser:
         if found or (markers and not is_last):
             end = len(unread[:end].rstrip())
         if end:
-            self._give(parts, unread[:end])
+            self._emit(parts, unread[:end])
             self._unread = unread[end:]
             return True  # Now that there is an answer, some markers no longer count.
         if not found:
@@ -97,7 +97,7 @@ class ReplyParser:
             self._unread = unread[found.end() :]
         return True
 
-    def _give(self, parts: ReplyParts, text: str) -> None:
+    def _emit(self, parts: ReplyParts, text: str) -> None:
         if self._follows_marker:
             # Text on both sides of a call must not run together.
             text = text.lstrip() if self._section == "reasoning" or not self._has_answered else text
@@ -127,7 +127,7 @@ class ReplyParser:
             return False
         end = ends[0][1]
         self._section, self._unread, self._follows_marker = "answer", unread[end:], False
-        self._give(parts, self._gap + unread[:end])
+        self._emit(parts, self._gap + unread[:end])
         return True
 
     def _calls(self, text: str) -> list[Call]:

@@ -114,7 +114,7 @@ def _pick(batch: dict[str, Array], seen: Array) -> tuple[Any, Array]:
         return jnp.where(draws, found, logits.argmax(-1))
 
     tokens = lax.cond(draws.any(), drawn, lambda: logits.argmax(-1))
-    logprobs = jax.nn.log_softmax(batch["logits"])[:, : seen.shape[1]]
+    logprobs = jax.nn.log_softmax(raw)
     nothing = jnp.zeros((len(raw), most), jnp.float32), jnp.zeros((len(raw), most), jnp.int32)
     likeliest = lax.cond(batch["reports"], lambda: tuple(lax.top_k(logprobs, most)), lambda: nothing)
     token_logprobs = jnp.take_along_axis(logprobs, tokens[:, None], 1)[:, 0]
@@ -122,6 +122,7 @@ def _pick(batch: dict[str, Array], seen: Array) -> tuple[Any, Array]:
 
 
 def _report(batch: dict[str, Array], size: int) -> Any:
+    """The softmax includes any padding of the vocabulary, as the loss and lm-eval's own back end do."""
     logprobs = jax.nn.log_softmax(batch["logits"])
     token_logprobs = jnp.take_along_axis(logprobs, batch["tokens"][:, None], 1)[:, 0]
     return batch["tokens"], token_logprobs, *lax.top_k(logprobs[:, :size], min(MOST_LOGPROBS, size))

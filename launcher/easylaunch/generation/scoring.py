@@ -13,9 +13,9 @@ from easylaunch.build.step import forward_program
 from easylaunch.context import Context
 from easylaunch.data.chat import templates
 from easylaunch.data.chat.encoder import ChatEncoder, Rendered
-from easylaunch.data.chat.messages import are_messages, messages, shown
+from easylaunch.data.chat.messages import are_messages, messages
 from easylaunch.data.chat.packing import pack, packed_batch
-from easylaunch.data.fields import Findings
+from easylaunch.data.fields import Findings, shown
 from easylaunch.errors import ConfigError, UsageError
 from easylaunch.generation.likelihood import EFFICIENT_ROW
 from easylaunch.generation.prompts import PromptDefaults

@@ -55,7 +55,7 @@ def read_config(
         raise ConfigError(f"{where}: {error}. Mend the file, or use another model.") from None
     if family.kind == "vision_language":
         beside = where.replace("config.json", "preprocessor_config.json")
-        settings |= vision_configs.read_preparation(preparation(), settings["image_size"], beside)
+        settings |= vision_configs.read_preprocessor_config(preparation(), settings["image_size"], beside)
     return _checked(KINDS[family.kind], settings, where)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from easylaunch.hub.expert_configs import expert_config, read_experts
-from easylaunch.hub.peculiar_configs import READERS, WRITERS
+from easylaunch.hub.family_configs import READERS, WRITERS
 from easylaunch.hub.rope_configs import FULL, SLIDING, read_rope, scaling_table
 from easylaunch.models.families import FAMILIES
 from easylaunch.models.family import DECODER_KEYS, DELTA_NET_KEYS, EXPERT_KEYS, GLOBAL_KEYS, LATENT_KEYS, OWN, Family

@@ -14,7 +14,8 @@ from easylaunch.checkpoint.index import CheckpointRef
 from easylaunch.config.units import is_url
 from easylaunch.context import Context
 from easylaunch.errors import Error
-from easylaunch.hub.pretrained import Adapter, Pretrained, PretrainedModel, PretrainedRun
+from easylaunch.hub.pretrained import Adapter, Pretrained, PretrainedRun
+from easylaunch.hub.pretrained_model import PretrainedModel
 from easylaunch.io.atomic import atomic_write
 from easylaunch.io.caches import cache_root, hard_link
 from easylaunch.reporting.log import Log

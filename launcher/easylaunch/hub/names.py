@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from easylaunch.config.tree import dotted
 from easylaunch.errors import ConfigError
 from easylaunch.hub import experts
 from easylaunch.hub.multimodal import published_name
@@ -39,7 +40,7 @@ class Names:
         self.family = FAMILIES[family]
         self._tied = getattr(model_config, "tie_word_embeddings", False)
         stored = nnx.to_flat_state(jax.eval_shape(lambda: nnx.state(model_config.module(nnx.Rngs(0)))))
-        empty = {".".join(map(str, path)): Tensor(leaf.shape, np.zeros) for path, leaf in stored}  # type: ignore[arg-type]
+        empty = {dotted(path): Tensor(leaf.shape, np.zeros) for path, leaf in stored}  # type: ignore[arg-type]
         self._layers = model_config.num_hidden_layers
         self._empty = unstacked(empty)
         self.has_experts = any(map(experts.fused_name, self._empty))

@@ -1,14 +1,12 @@
 """What `model.pretrained` names: a model, a PEFT adapter or a run. Opening one reads no weights, and imports no JAX."""
 
 import contextlib
-import hashlib
 import os
 import re
 import shlex
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from easylaunch.checkpoint.index import CheckpointRef, find_checkpoint, run_folder_of
@@ -19,26 +17,23 @@ from easylaunch.credentials import redacted
 from easylaunch.data.settings import trained_length
 from easylaunch.errors import ConfigError, RunError, UsageError
 from easylaunch.hub.classifiers import unnamed_labels
-from easylaunch.hub.configs import dropout_rates, family_of, model_config_of, read_config
+from easylaunch.hub.configs import dropout_rates, family_of, model_config_of
 from easylaunch.hub.files import KEY, ModelFiles
-from easylaunch.hub.parts import Parts, read_parts, settings_in
-from easylaunch.hub.quantized_configs import check_quantization
-from easylaunch.hub.vision_configs import read_preparation
-from easylaunch.io.caches import cache_root, file_digest
+from easylaunch.hub.generation_config import trained_generation
+from easylaunch.hub.parts import Parts, settings_in
+from easylaunch.hub.pretrained_model import PretrainedModel, hash_of
+from easylaunch.hub.vision_configs import read_preprocessor_config
 from easylaunch.io.storage import Remote
 from easylaunch.models.families import FAMILIES
-from easylaunch.models.family import OWN
 from easylaunch.models.registry import restore_family
 from easylaunch.models.settings import KINDS, LanguageNetwork, Lora, Network, VisionLanguage, model_name
 from easylaunch.models.settings.score_head import SCORE
 from easylaunch.runs.folder import BASE_LINKS, CHECKPOINTS, CONFIG, TOKENIZER, UNTRAINED, RunFolder
-from easylaunch.runs.record import RunRecord
 
 if TYPE_CHECKING:
     from easylaunch.hub.tensors import Tensors
     from easylaunch.hub.untrained import Untrained
 
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json")
 _ADAPTER_KEYS = re.compile(
     r"peft_.*|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode|r|lora_(alpha|dropout)|bias"
     r"|target_parameters|(target|exclude)_modules|(rank|alpha|layers)_pattern|layers_to_transform|fan_in_fan_out|use_rslora"
@@ -171,133 +166,6 @@ def reference_to(base: Pretrained, earlier: dict[str, Any] | None) -> dict[str, 
     return place | {"digest": base.digest, "generation": base.generation()}
 
 
-def trained_generation(record: RunRecord) -> dict[str, Any]:
-    """A run's generation config: its base model's, with the trained chat template's end of turn as a stop token."""
-    base = record.base or {}
-    ending = record.end_of_turn
-    inherited = base.get("generation", {}).items()
-    config = {key: value for key, value in inherited if base["same_tokenizer"] or not key.endswith("_token_id")}
-    return config | {"eos_token_id": stop_ids(config, ending if isinstance(ending, int) else None)}
-
-
-def stop_ids(generation: dict[str, Any], another: int | None) -> list[int]:
-    earlier = generation.get("eos_token_id")
-    ids = [*(earlier if isinstance(earlier, list) else [earlier]), another]
-    return list(dict.fromkeys(one for one in ids if one is not None))
-
-
-def _hash(*parts: Any) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-class PretrainedModel:
-    stem = "model"
-
-    def __init__(self, files: ModelFiles, config: dict[str, Any], ignored: Collection[str]) -> None:
-        self.files, self.name, self.config = files, files.name, config
-        check_quantization(files, config)
-        self.model_config: Any = read_config(config, f"{files}/config.json", ignored, self._preparation, self._has_head)
-        self.family = FAMILIES[family_of(self.model_config)]
-        self.dropout = dropout_rates(self._text_config)
-        self.has_parts = bool(config.get("parts")) and config["model_type"] == OWN
-
-    def parts(self) -> Parts:
-        return read_parts(self.files, self.config["parts"])
-
-    def check_weights(self) -> None:
-        if self.files.is_local:
-            self.paths  # noqa: B018
-
-    def _preparation(self) -> Any:
-        alone = self.files.table("preprocessor_config.json")
-        return alone or (self.files.table("processor_config.json") or {}).get("image_processor", {})
-
-    @property
-    def _text_config(self) -> dict[str, Any]:
-        """The config, over that of the text model if this is a multimodal model."""
-        inner = self.config.get("text_config") if self.family.text_families else None
-        return (inner or {}) | {key: value for key, value in self.config.items() if value is not None}
-
-    def _has_head(self) -> bool | None:
-        """Whether the weights include an output matrix, or None if that would take a download of them."""
-        if index := self.files.table(f"{self.stem}.safetensors.index.json"):
-            names = list(index.get("weight_map", ()))
-        elif self.files.is_local and (path := self.files.find(f"{self.stem}.safetensors")):
-            from easylaunch.hub.tensors import from_safetensors
-
-            names = list(from_safetensors([path]))
-        else:
-            return None
-        return any(name.endswith("lm_head.weight") for name in names)
-
-    @cached_property
-    def paths(self) -> list[Path]:
-        return self.files.weights(self.stem)
-
-    @cached_property
-    def _has_tokenizer(self) -> bool:
-        return any(map(self.files.find, _TOKENIZER_FILES))
-
-    @cached_property
-    def tokenizer(self) -> str | None:
-        """The model's name, if it has a tokenizer.
-
-        If that is unknown offline, assume that it has, so that loading fails. Falling back to bytes would train on
-        noise.
-        """
-        return self.name if self._has_tokenizer or self.files.may_hide(_TOKENIZER_FILES[0]) else None
-
-    @property
-    def revision(self) -> str | None:
-        return None if self.files.is_folder else self.files.revision
-
-    @cached_property
-    def digest(self) -> str:
-        return _hash(*(file_digest(str(path), cache_root()) for path in self.paths))
-
-    def folders(self) -> list[str]:
-        if not self.files.is_folder:
-            return []
-        return [os.path.realpath(self.name) if self.files.is_local else self.name]
-
-    def generation(self) -> dict[str, Any]:
-        ids = {
-            key: value for key, value in self._text_config.items() if key.endswith("_token_id") and value is not None
-        }
-        if self.family.text_families:  # The others mark images and sound.
-            ids = {key: ids[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in ids}
-        return ids | (self.files.table("generation_config.json") or {})
-
-    def _split_tensors(self) -> "tuple[Tensors, Tensors]":
-        from easylaunch.hub.dequantizing import dequantized_tensors
-        from easylaunch.hub.tensors import from_safetensors
-        from easylaunch.hub.untrained import split
-
-        if quantization := self.config.get("quantization_config"):
-            tensors = dequantized_tensors(self.paths, quantization, str(self.files))
-        else:
-            tensors = from_safetensors(self.paths)
-        return split(tensors, self.model_config, self.family)
-
-    def untrained(self) -> "Untrained | None":
-        from easylaunch.hub.untrained import Untrained, kept_files
-
-        if not self.family.has_untrained_parts:
-            return None
-        tensors = self._split_tensors()[1]
-        dequantized = {name: tensor.rounded("bfloat16") for name, tensor in tensors.items() if tensor.dtype is None}
-        tensors |= {name: replace(tensor, dtype="bfloat16") for name, tensor in dequantized.items()}
-        return Untrained(self.config, kept_files(self.files, self.config, self.family), tensors)
-
-    def tensors(self) -> "Tensors":
-        from easylaunch.hub.names import Names
-
-        tensors = self._split_tensors()[0]
-        if self.has_parts:  # Its files have our names.
-            return tensors
-        return Names(self.model_config, family_of(self.model_config)).to_ours(tensors, str(self.files))
-
-
 class Adapter(PretrainedModel):
     """A PEFT adapter, read as its base model with the adapter merged in."""
 
@@ -353,8 +221,8 @@ class Adapter(PretrainedModel):
         score = self.adapter.get(f"base_model.model.{SCORE}")
         if score and score.shape[0] != len(self.model_config.labels or ()):
             self.model_config = replace(self.model_config, labels=unnamed_labels(score.shape[0]))
-        if isinstance(self.model_config, VisionLanguage) and (own := self._preparation()):
-            found = read_preparation(own, self.model_config.image_size, f"{files}/preprocessor_config.json")
+        if isinstance(self.model_config, VisionLanguage) and (own := self._preprocessor_config()):
+            found = read_preprocessor_config(own, self.model_config.image_size, f"{files}/preprocessor_config.json")
             inherited = {key: found[key] for key in found.keys() & self.model_config.inherited_keys}
             self.model_config = replace(self.model_config, **inherited)
 
@@ -365,7 +233,7 @@ class Adapter(PretrainedModel):
     @cached_property
     def digest(self) -> str:
         scales = [self.config.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
-        return _hash(super().digest, self.base.digest, scales)
+        return hash_of(super().digest, self.base.digest, scales)
 
     def folders(self) -> list[str]:
         return super().folders() + self.base.folders()
@@ -414,7 +282,7 @@ class PretrainedRun:
         """Hashes the run id, step and branch: after a rewind, the same step of the same run has other weights."""
         identity = self.record.id, self.checkpoint.step
         branch = self.checkpoint.metadata().get("branch")
-        return _hash(*identity, branch) if branch else _hash(*identity)
+        return hash_of(*identity, branch) if branch else hash_of(*identity)
 
     @cached_property
     def needs_base(self) -> bool:

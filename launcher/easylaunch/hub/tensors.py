@@ -10,6 +10,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  It teaches NumPy the name bfloat16.
 import numpy as np
 import safetensors
+import safetensors.numpy
 
 from easylaunch.config.units import shown_path
 from easylaunch.errors import ConfigError
@@ -182,3 +183,10 @@ def averaged(parts: Sequence[Tensor]) -> Tensor:
         return np.asarray(sum(part.read(index).astype(np.float64) for part in parts) / len(parts), np.float32)
 
     return Tensor(parts[0].shape, read)
+
+
+def save_safetensors(arrays: dict[str, np.ndarray], path: Path, metadata: dict[str, str]) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    safetensors.numpy.save_file(arrays, path, metadata)
+    path.chmod(mode)  # safetensors makes the file private.

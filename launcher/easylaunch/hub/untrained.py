@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from easylaunch.hub.files import ModelFiles
 from easylaunch.hub.multimodal import module_name
-from easylaunch.hub.tensors import Tensors, from_safetensors
+from easylaunch.hub.tensors import Tensors, from_safetensors, save_safetensors
 from easylaunch.io.atomic import atomic_write
 from easylaunch.models.families import FAMILIES
 from easylaunch.models.family import Family
@@ -32,10 +32,7 @@ class Untrained(NamedTuple):
     def save(self, path: Path) -> None:
         arrays = {name: tensor.whole() for name, tensor in self.tensors.items()}
         with atomic_write(path) as partial:
-            partial.touch()
-            mode = partial.stat().st_mode
-            safetensors.numpy.save_file(arrays, partial, {"easylaunch": json.dumps([self.config, self.files])})
-            partial.chmod(mode)  # safetensors makes the file private.
+            save_safetensors(arrays, partial, {"easylaunch": json.dumps([self.config, self.files])})
 
     @classmethod
     def load(cls, path: Path) -> "Untrained":

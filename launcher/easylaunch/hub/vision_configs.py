@@ -29,7 +29,7 @@ def encoder_config(model_config: VisionLanguage) -> dict[str, Any]:
     return {key.removeprefix("vision_"): getattr(model_config, key) for key in VISION}
 
 
-def read_preparation(config: dict[str, Any], image_size: int, where: str) -> dict[str, Any]:
+def read_preprocessor_config(config: dict[str, Any], image_size: int, where: str) -> dict[str, Any]:
     """Reads the image preprocessing settings from a preprocessor_config.json."""
     only = {"do_resize": True, "do_rescale": True, "max_image_size": {"longest_edge": image_size}}
     try:

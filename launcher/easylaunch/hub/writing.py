@@ -19,7 +19,7 @@ from easylaunch.checkpoint.holds import refuse_if_held
 from easylaunch.config.imports import EXPORTED_CODE
 from easylaunch.config.units import shown_path
 from easylaunch.errors import Error, UsageError
-from easylaunch.hub.tensors import Tensor, Tensors, dtype_for
+from easylaunch.hub.tensors import Tensor, Tensors, dtype_for, save_safetensors
 from easylaunch.hub.untrained import PROCESSOR_FILES
 from easylaunch.io.atomic import make_durable
 from easylaunch.reporting.log import Log
@@ -146,10 +146,7 @@ def write_weights(
     with log.task("Writing", len(tensors)) as advance:
         for file, names in zip(files if len(files) > 1 else [f"{stem}.safetensors"], shards, strict=True):
             arrays = {name: _array(name, tensors[name], dtypes[name]) for name in names}
-            (folder / file).touch()
-            mode = (folder / file).stat().st_mode
-            safetensors.numpy.save_file(arrays, folder / file, {"format": "pt"})
-            os.chmod(folder / file, mode)  # safetensors makes the file private.
+            save_safetensors(arrays, folder / file, {"format": "pt"})
             advance(len(arrays))
             del arrays
     if len(files) > 1:

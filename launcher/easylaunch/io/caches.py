@@ -79,3 +79,8 @@ def hard_link(path: str, link: str, cache: Path) -> None:
     os.link(os.path.realpath(path), link)
     with contextlib.suppress(OSError):
         digest_file.rename(_digest_file(os.stat(link), cache))
+
+
+def stamp_of(path: str | Path) -> list[int]:
+    status = os.stat(path)
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

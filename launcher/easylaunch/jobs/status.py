@@ -24,7 +24,7 @@ def job_status(submission: Submission) -> Status:
     if held and not submission.is_cancelled:
         if held["machine"] != socket.gethostname() or daemons.is_alive(Path(held["folder"]), STARTER):
             return Status("queued", "It waits for its turn in the sweep.")
-        if submission.state().get("held"):
+        if submission.state().get("held"):  # The starter may have started it, and exited, since the first read.
             return Status("stopped", submission.state().get("note") or "Its sweep has stopped. Submit that again.")
     try:
         status = Status("cancelled") if held and submission.is_cancelled else submission.target.status()

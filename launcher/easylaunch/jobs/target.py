@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from easylaunch.errors import OUTAGE, ConfigError, SubmitError, UsageError
+from easylaunch.errors import OUTAGE, STOPPED, ConfigError, SubmitError, UsageError
 
 if TYPE_CHECKING:
     from easylaunch.jobs.submission import Submission
 
-RESTARTED = (OUTAGE, 75, 129, 134, 135, 137, 138, 139, 143)
+RESTARTED = (OUTAGE, STOPPED, 129, 134, 135, 137, 138, 139, 143)
 """The exit statuses after which a job restarts. Those from 129 are SIGHUP, ABRT, BUS, KILL, USR1, SEGV and TERM."""
 
 

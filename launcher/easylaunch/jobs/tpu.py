@@ -31,7 +31,6 @@ class TpuSlice(Fleet):
         super().__init__(settings, submission)
         self.name = settings.tpu_name or submission.name
         self.patience = None if settings.tpu_name else seconds(settings.patience)
-        self.max_parallel = 1
         self.parallel_limit = 1 if settings.tpu_name else None
         self._project = settings.project
         self._addresses = list[str]()

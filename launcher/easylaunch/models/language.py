@@ -10,6 +10,7 @@ from jax import Array
 from easylaunch.errors import ConfigError
 from easylaunch.models.layers import Linear, TiedHead, linear, members_by_path
 from easylaunch.models.quantization import Format, is_quantizable
+from easylaunch_kernels.scores import soft_capped
 
 LayerCache = tuple[Array, ...]
 """One layer's KV cache or recurrent state during generation. Each array has the slots as its first axis."""
@@ -110,4 +111,4 @@ class LanguageModel(nnx.Module):
         matrix = self.output_matrix().astype(hidden.dtype)
         cap = self.logit_soft_cap
         logits = jnp.einsum("...d,vd->...v", self._for_head(hidden, keys), matrix, preferred_element_type=jnp.float32)
-        return logits if cap is None else cap * jnp.tanh(logits / cap)
+        return soft_capped(logits, cap)

@@ -11,6 +11,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
+from easylaunch.config.tree import dotted
 from easylaunch.models.quantization import Codes, Format, Scales, codes_of, dequantized, scales_of
 from easylaunch.models.stack_names import member_names
 from easylaunch.parallel.activations import (
@@ -43,12 +44,21 @@ def stack(make_layer: Callable[[nnx.Rngs], Layer], count: int, rngs: nnx.Rngs) -
     return jax.vmap(lambda key: make_layer(nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
 
 
+def stacks_in(model: Any) -> list[str]:
+    return [dotted(path) for path, node in nnx.iter_graph(model) if isinstance(node, Stacked)]
+
+
+def stack_of(name: str, stacks: list[str]) -> str | None:
+    """The stack that holds the weight `name`, if any does."""
+    return next((stack for stack in stacks if name.startswith(f"{stack}.")), None)
+
+
 def members_by_path(model: Any) -> Callable[[str, int], list[str]]:
     """Returns `members(name, count)`: each layer's name for a weight of `model`, or `name` if it is not stacked."""
-    stacks = [".".join(map(str, path)) for path, node in nnx.iter_graph(model) if isinstance(node, Stacked)]
+    stacks = stacks_in(model)
 
     def members(name: str, count: int) -> list[str]:
-        stack = next((stack for stack in stacks if name.startswith(f"{stack}.")), None)
+        stack = stack_of(name, stacks)
         return [name] if stack is None else member_names(name, stack, count)
 
     return members

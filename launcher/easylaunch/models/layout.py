@@ -18,8 +18,9 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from easylaunch.config.tree import dotted
 from easylaunch.errors import ConfigError
-from easylaunch.models.layers import Linear, Stacked
+from easylaunch.models.layers import Linear, stack_of, stacks_in
 from easylaunch.models.quantization import Codes
 from easylaunch.models.reports import Buffer
 from easylaunch.models.stack_names import layers_in, member_names
@@ -35,10 +36,6 @@ def _flat(model: Any) -> tuple[Any, dict[tuple[Any, ...], Any]]:
     return graph, dict(nnx.to_flat_state(state))
 
 
-def _name(path: Iterable[Any]) -> str:
-    return ".".join(map(str, path))
-
-
 def _density(variable: Any) -> int:
     if isinstance(variable, Codes):
         return variable.per_byte
@@ -47,7 +44,7 @@ def _density(variable: Any) -> int:
 
 def _refuse_bare_arrays(modules: dict[str, nnx.Module], flat: dict[tuple[Any, ...], Any]) -> None:
     """NNX takes a traced array that is in no variable for a static value, which then outlives the trace."""
-    stored = set(map(_name, flat))
+    stored = set(map(dotted, flat))
     for path, module in modules.items():
         for attribute, value in vars(module).items():
             if isinstance(value, jax.core.Tracer) and (name := f"{path}.{attribute}".lstrip(".")) not in stored:
@@ -80,13 +77,13 @@ class Layout:
     def _survey(self, seed: Array) -> None:
         model = self._build(seed)
         self._graph, flat = _flat(model)
-        modules = {_name(path): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)}
+        modules = {dotted(path): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)}
         _refuse_bare_arrays(modules, flat)
         self._rules = {path: dict(getattr(module, "partition_rules", {})) for path, module in modules.items()}
-        self._stacks = [path for path, module in modules.items() if isinstance(module, Stacked)]
+        self._stacks = stacks_in(model)
         self._shares = {path: module.active_share for path, module in modules.items() if isinstance(module, Linear)}
         self.buffers: dict[str, dict[str, Any]] = {
-            _name(path): node.get_metadata()
+            dotted(path): node.get_metadata()
             for path, node in flat.items()
             if isinstance(node, Buffer) and node.get_metadata().get("rule")
         }
@@ -95,12 +92,12 @@ class Layout:
         shapes = {path: jax.tree.leaves(node)[0] for path, node in flat.items()}
         shapes = {path: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for path, leaf in shapes.items()}
         self._random = {path: shapes.pop(path) for path, node in flat.items() if isinstance(node, nnx.RngState)}
-        self._shapes = {_name(path): shape for path, shape in shapes.items()}
-        self.parameters = [_name(path) for path, node in flat.items() if isinstance(node, nnx.Param)]
+        self._shapes = {dotted(path): shape for path, shape in shapes.items()}
+        self.parameters = [dotted(path) for path, node in flat.items() if isinstance(node, nnx.Param)]
         """The names of the weights that can be trained."""
-        self.density = {_name(path): _density(node) for path, node in flat.items()}
+        self.density = {dotted(path): _density(node) for path, node in flat.items()}
         """For each weight, the parameters per stored element: 2 for 4-bit codes, 0 for non-parameters, else 1."""
-        if statistics := [_name(path) for path, node in flat.items() if isinstance(node, nnx.BatchStat)]:
+        if statistics := [dotted(path) for path, node in flat.items() if isinstance(node, nnx.BatchStat)]:
             raise ConfigError(
                 f"The model's {statistics[0]} depends on how a batch is split. Use LayerNorm or GroupNorm."
             )
@@ -127,19 +124,16 @@ class Layout:
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 
-    def _stack_of(self, name: str) -> str | None:
-        return next((stack for stack in self._stacks if name.startswith(f"{stack}.")), None)
-
     def is_stacked(self, name: str) -> bool:
-        return self._stack_of(name) is not None
+        return stack_of(name, self._stacks) is not None
 
     def members(self, name: str) -> list[str]:
-        stack = self._stack_of(name)
+        stack = stack_of(name, self._stacks)
         return member_names(name, stack, self._shapes[name].shape[0]) if stack else [name]
 
     def layers(self, name: str) -> list[int]:
         """The layers that a stacked weight holds. Empty for any other weight."""
-        stack = self._stack_of(name)
+        stack = stack_of(name, self._stacks)
         return layers_in(stack, self._shapes[name].shape[0]) if stack else []
 
     def member_shape(self, name: str) -> tuple[int, ...]:
@@ -205,7 +199,7 @@ class Layout:
 
         def weights(seed: Array) -> Weights:
             flat = _flat(self._build(seed))[1]
-            return {_name(path): jax.tree.leaves(node)[0] for path, node in flat.items() if _name(path) in wanted}
+            return {dotted(path): jax.tree.leaves(node)[0] for path, node in flat.items() if dotted(path) in wanted}
 
         # This runs once, and on a CPU full XLA optimization takes far longer than running it.
         is_optimized = not jax.config.values.get("jax_disable_most_optimizations")
@@ -216,7 +210,7 @@ class Layout:
 
     def model(self, weights: Weights, key: Array | None = None) -> Any:
         """The module with these weights. `key` puts it in training mode, and seeds any `nnx.Rngs` that it keeps."""
-        leaves = {path: weights[_name(path)] for path in self._nodes if path not in self._random}
+        leaves = {path: weights[dotted(path)] for path in self._nodes if path not in self._random}
         for index, (path, shape) in enumerate(self._random.items()):
             if jnp.issubdtype(shape.dtype, jax.dtypes.prng_key):
                 own = jax.random.fold_in(jax.random.key(0) if key is None else key, 2**31 + index)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from easylaunch.config.tree import dotted
 from easylaunch.errors import ConfigError
 from easylaunch.models.language import LanguageModel
 from easylaunch.models.layers import Adaptable, Adaptation, Linear, TiedHead, members_by_path
@@ -27,7 +28,7 @@ class _AdaptedFlaxLinear(nnx.Linear, Adaptable):
 
 def attach(model: nnx.Module, lora: Lora, token_ids: Sequence[int], new: Collection[str], rngs: nnx.Rngs) -> None:
     """`new` names the weights that the pretrained model lacks. They train whole, so they need no adapter."""
-    nodes = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model)}
+    nodes = {dotted(path): node for path, node in nnx.iter_graph(model)}
     members = members_by_path(model)
     linear_layers = dict(_linear_layers(nodes))
     if isinstance(model, LanguageModel) and model.score is not None:  # Its LM head is only a placeholder.

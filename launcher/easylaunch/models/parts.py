@@ -3,19 +3,20 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from easylaunch.config.tree import with_value
+from easylaunch.config.tree import dotted, with_value
 from easylaunch.errors import ConfigError
 from easylaunch.models.attention import attend_for
 from easylaunch.models.delta_net import GatedDeltaNet
-from easylaunch.models.language import LayerCache
+from easylaunch.models.language import LanguageModel, LayerCache
 from easylaunch.models.layers import ModelConfig
+from easylaunch.models.layout import Layout
 from easylaunch.models.mixers import Attention, LatentAttention
 from easylaunch.models.mlp import MLP
 from easylaunch.models.reports import refuse_intermediates
@@ -96,7 +97,7 @@ def call_part(part: Any, x: Array, tokens: Tokens) -> Array:
 
 def _variables(part: nnx.Module) -> dict[str, Any]:
     flat = nnx.to_flat_state(nnx.state(part, nnx.Not(nnx.RngState)))
-    return {".".join(map(str, path)): jax.tree.leaves(variable)[0] for path, variable in flat}
+    return {dotted(path): jax.tree.leaves(variable)[0] for path, variable in flat}
 
 
 def _nearest_definer(mixer: Any) -> type:
@@ -116,3 +117,9 @@ def decode_part(mixer: Any, x: Array, tokens: Tokens, cache: LayerCache, slots: 
         cache = tuple(array.at[jnp.where(starts, slots, len(array))].set(0, mode="drop") for array in cache)
     out, updated = mixer.decode(x, tokens, cache, slots)
     return out.astype(x.dtype), tuple(updated)
+
+
+def can_cache(layout: Layout) -> bool:
+    """Only built-in models use a cache. A user's subclass may compute anything, so it is always called whole."""
+    model = layout.model(cast(Any, layout.shapes))
+    return isinstance(model, LanguageModel) and is_built_in(type(model)) and model.model.has_cache

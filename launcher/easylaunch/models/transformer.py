@@ -192,6 +192,7 @@ def _active_matrices(layers: Any) -> float:
     nodes = dict(nnx.iter_graph(layers))
     total = sum(node.matrix_size * node.active_share for node in nodes.values() if isinstance(node, Linear))
     for path, node in nodes.items():
-        if isinstance(node, nnx.Param) and len(node.shape) > 2 and not isinstance(nodes[path[:-1]], Linear):
-            total += 0 if str(path[-1]).startswith("lora_") else node.size
+        is_matrix = isinstance(node, nnx.Param) and len(node.shape) > 2
+        if is_matrix and not isinstance(nodes[path[:-1]], Linear) and not str(path[-1]).startswith("lora_"):
+            total += node.size
     return total

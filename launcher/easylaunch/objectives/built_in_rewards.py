@@ -10,8 +10,7 @@ from typing import Any
 from easylaunch.config.units import Count, Pattern, is_url
 from easylaunch.config.values import coerce
 from easylaunch.data.chat.messages import are_messages, messages, parsed
-from easylaunch.data.fields import Findings, is_empty
-from easylaunch.data.files.tables import find_column
+from easylaunch.data.fields import Findings, find_column, is_empty
 from easylaunch.errors import DataError, did_you_mean
 from easylaunch.models.settings import ModelName
 

@@ -10,21 +10,21 @@ from jax import Array, lax
 
 from easylaunch.data.chat.replies import Assessment, ReplyGroup
 from easylaunch.objectives.head import log_probs, without_dropout
-from easylaunch.objectives.rewards import Progress, Rewards
+from easylaunch.objectives.rewards import Rewards, TrainerState
 from easylaunch.objectives.settings import GRPO
 from easylaunch.objectives.slots import Slots, mean_over, require
 
-_SMALL = 1e-4
+_STD_EPSILON = 1e-4
 """Added to the standard deviation of the rewards."""
 
 
 def advantages_of(rewards: np.ndarray, scale: str) -> np.ndarray:
-    """From rewards of [groups, replies]. One that is NaN counts nowhere, and its reply has no advantage."""
+    """Each reply's advantage, from rewards of [groups, replies]. A NaN reward is left out, and its advantage is 0."""
     scored = np.ma.masked_invalid(rewards)
     is_constant = scored.max(1, keepdims=True) == scored.min(1, keepdims=True)
     centred = np.ma.where(is_constant, 0, scored - scored.mean(1, keepdims=True))  # A mean can be off by rounding.
     if scale != "none":
-        centred /= scored.std(1 if scale == "group" else None, ddof=1, keepdims=True) + _SMALL
+        centred /= scored.std(1 if scale == "group" else None, ddof=1, keepdims=True) + _STD_EPSILON
     return np.ma.filled(centred, 0)
 
 
@@ -33,7 +33,7 @@ class GroupRelative:
     settings: GRPO
     rewards: Rewards
 
-    def assess(self, groups: Sequence[ReplyGroup], progress: Progress) -> Assessment:
+    def assess(self, groups: Sequence[ReplyGroup], progress: TrainerState) -> Assessment:
         """Rewards the replies, and decides which are trained."""
         settings = self.settings
         rewards, sums = self.rewards(groups, progress)
@@ -41,7 +41,7 @@ class GroupRelative:
         has_signal = advantages.any(1, keepdims=True)
         lengths = np.array([[len(reply.ids) for reply in group.replies] for group in groups])
         if settings.mask_truncated_completions:
-            lengths *= ~np.array([[reply.is_cut for reply in group.replies] for group in groups])
+            lengths = np.where([[reply.is_cut for reply in group.replies] for group in groups], 0, lengths)
         normalizers = {
             "dapo": lengths.sum(),
             "grpo": lengths.size,

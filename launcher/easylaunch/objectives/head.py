@@ -30,6 +30,7 @@ from easylaunch.parallel.activations import (
 from easylaunch_kernels import CrossEntropy, cross_entropy, token_log_probs
 from easylaunch_kernels.divergence import Criterion, Divergence, Head, divergence
 from easylaunch_kernels.loss import log_probs_of_choices
+from easylaunch_kernels.scores import soft_capped
 
 
 def log_probs(model: Any, batch: dict[str, Array], temperature: float = 1.0) -> Array:
@@ -131,7 +132,7 @@ def logits_at(model: Any, batch: dict[str, Array], index: Array) -> Array:
     hidden = _call(model.hidden_states, batch)[:, index]
     cap = getattr(model, "logit_soft_cap", None)
     logits = jnp.matmul(hidden, model.output_matrix().astype(hidden.dtype).T, preferred_element_type=jnp.float32)
-    return logits if cap is None else cap * jnp.tanh(logits / cap)
+    return soft_capped(logits, cap)
 
 
 def _has_head(model: Any) -> bool:

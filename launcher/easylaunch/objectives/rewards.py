@@ -16,9 +16,9 @@ import numpy as np
 
 from easylaunch.config.functions import NamedFunction
 from easylaunch.config.layers import Origin
-from easylaunch.data.chat.messages import shown
 from easylaunch.data.chat.prompts import PromptRow
 from easylaunch.data.chat.replies import ReplyGroup, SampledReply, Sums
+from easylaunch.data.fields import shown
 from easylaunch.distributed.hosts import Hosts
 from easylaunch.errors import DataError, Error
 from easylaunch.objectives.built_in_rewards import built_in, missing_columns, model_named
@@ -28,7 +28,7 @@ RewardModel = Callable[[Answered], np.ndarray]
 """It runs on the whole mesh, so every process calls it with all the replies."""
 
 
-class Progress(NamedTuple):
+class TrainerState(NamedTuple):
     """What a reward function gets as `trainer_state`. The names are transformers'."""
 
     global_step: int
@@ -180,7 +180,7 @@ class Rewards:
         }
         self._hosts = hosts
 
-    def by_name(self, groups: Sequence[ReplyGroup], progress: Progress) -> tuple[dict[str, np.ndarray], Sums]:
+    def by_name(self, groups: Sequence[ReplyGroup], progress: TrainerState) -> tuple[dict[str, np.ndarray], Sums]:
         """Each function's reward for each reply, with NaN for None; and the metrics that the functions logged."""
         logged: list[tuple[str, float]] = []
         extras = {"trainer_state": progress, "log_metric": lambda name, value: logged.append((str(name), float(value)))}
@@ -202,7 +202,7 @@ class Rewards:
             sums[f"logged/{name}"] = total + value, number + 1
         return by_name, sums
 
-    def __call__(self, groups: Sequence[ReplyGroup], progress: Progress) -> tuple[np.ndarray, Sums]:
+    def __call__(self, groups: Sequence[ReplyGroup], progress: TrainerState) -> tuple[np.ndarray, Sums]:
         """The weighted sums of the rewards as [groups, replies], with NaN where all are None; and their metrics."""
         by_name, logged = self.by_name(groups, progress)
         weighted = np.stack([weight * by_name[name] for name, weight in self._weights.items()])

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from easylaunch.build.compiling import Program
-from easylaunch.build.step import abstract_arguments, abstract_batch, blank_inputs
+from easylaunch.build.step_inputs import abstract_arguments, abstract_batch, blank_inputs
 from easylaunch.context import Context
 from easylaunch.distributed.agreement import check_same
 from easylaunch.errors import ConfigError, DataError

@@ -14,7 +14,8 @@ from easylaunch.build.clock import Clock
 from easylaunch.build.compiling import Program
 from easylaunch.build.model import build_compiler, build_model
 from easylaunch.build.optimizer import build_schedule, build_updater
-from easylaunch.build.step import abstract_arguments, abstract_batch, build_step
+from easylaunch.build.step import build_step
+from easylaunch.build.step_inputs import abstract_arguments, abstract_batch
 from easylaunch.config.tree import with_value
 from easylaunch.context import Context
 from easylaunch.hardware.topology import arrange

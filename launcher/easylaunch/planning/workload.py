@@ -11,7 +11,8 @@ import numpy as np
 
 from easylaunch.build.model import build_model, check_matmul
 from easylaunch.build.optimizer import build_schedule, build_updater
-from easylaunch.build.step import abstract_arguments, abstract_batch, blank_inputs, largest_micro_batch, step_row
+from easylaunch.build.step import largest_micro_batch
+from easylaunch.build.step_inputs import abstract_arguments, abstract_batch, blank_inputs, step_row
 from easylaunch.config.tree import with_value
 from easylaunch.context import Context
 from easylaunch.data.images.pairs import blank_pairs, image_size_of
@@ -23,8 +24,8 @@ from easylaunch.data.settings import Examples, Files, ImagePairs, Labelled, Pref
 from easylaunch.errors import ConfigError
 from easylaunch.hardware.chips import Chip
 from easylaunch.models.attention import needs_of
-from easylaunch.models.language import LanguageModel
 from easylaunch.models.layout import Layout
+from easylaunch.models.parts import can_cache
 from easylaunch.models.settings import ImageTransformer, Network, Transformer, VisionLanguage
 from easylaunch.models.settings.score_head import SCORE, known_labels
 from easylaunch.models.transformer import CausalLM
@@ -330,7 +331,7 @@ def _weights_of(layout: Layout, state_bytes: dict[str, int]) -> tuple[Weight, ..
 def _generation(context: Context) -> Generation:
     model = context.layout.model(context.layout.shapes)  # type: ignore[arg-type]
     specs = []
-    if isinstance(model, LanguageModel) and model.model.has_cache:
+    if can_cache(context.layout):
         body, length = model.model, context.row_length or 0
         specs = [
             one for owner in set(body.cache_owners) for one in body.cache_specs(body.layer_types[owner], length, 1024)

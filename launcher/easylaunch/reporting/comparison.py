@@ -74,14 +74,14 @@ class RunView:
     step: int
     best_eval_loss: float | None
     """The lowest eval/loss on the run's latest evaluation set."""
-    joint: Line
+    trunk_metrics: Line
     """For a branch, its trunk's last value of each metric at the step where it begins, which its curves start from."""
 
     def points(self, key: str) -> tuple[list[int], list[float]]:
         """A metric's steps and values, to plot."""
         steps, values = self.curves[key].points()
-        if steps and isinstance(start := self.joint.get(key), int | float):
-            return [self.joint["step"], *steps], [start, *values]
+        if steps and isinstance(start := self.trunk_metrics.get(key), int | float):
+            return [self.trunk_metrics["step"], *steps], [start, *values]
         return steps, values
 
 
@@ -98,7 +98,7 @@ def _trunk_of(folder: RunFolder) -> RunFolder | None:
 def _view(name: str, folder: RunFolder) -> RunView:
     record = folder.record()
     trunk = _trunk_of(folder)
-    joint = latest(read_metrics(trunk, until=record.first_step)) if trunk else {}
+    trunk_metrics = latest(read_metrics(trunk, until=record.first_step)) if trunk else {}
     curves = {key: Curve() for key in _KEYS}
     step = record.step
     ranking = Ranking(evaluation_starts(record))
@@ -109,7 +109,7 @@ def _view(name: str, folder: RunFolder) -> RunView:
             if isinstance(value := line.get(key), int | float):
                 curve.add(line["step"], value)
     best = ranking.lowest[0] if math.isfinite(ranking.lowest[0]) else None
-    return RunView(name, record, dict(_flat(folder.saved_config())), curves, step, best, joint)
+    return RunView(name, record, dict(_flat(folder.saved_config())), curves, step, best, trunk_metrics)
 
 
 def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -135,9 +135,12 @@ def load_runs(locations: Sequence[str], warn: Callable[[str], None]) -> list[Run
                 faults.append(error)
     if not (folders := list(found.values())):
         raise faults[0]
-    for folder in folders:  # The list grows, since a trunk may be a branch too.
-        if (trunk := _trunk_of(folder)) and trunk.location not in found:
-            folders.append(found.setdefault(trunk.location, trunk))
+    for folder in folders:
+        trunk = _trunk_of(folder)
+        while trunk and trunk.location not in found:  # A trunk may be a branch too.
+            found[trunk.location] = trunk
+            trunk = _trunk_of(trunk)
+    folders = list(found.values())
     for fault in faults:
         warn(str(fault))
     paths = {folder: "/" + folder.location.lstrip("/") for folder in folders}

@@ -15,7 +15,7 @@ from easylaunch.config.layers import Entry, Key, Origin, derived_values
 from easylaunch.config.merge import Given, Resolved
 from easylaunch.config.render import toml_value
 from easylaunch.config.tree import dotted, lookup, with_value
-from easylaunch.config.values import FlagValues, coerce
+from easylaunch.config.values import coerce, joined_words
 from easylaunch.data.settings import BYTES_SIZE
 from easylaunch.errors import RunError
 from easylaunch.models.settings import KINDS, Lora, ModelName
@@ -97,7 +97,7 @@ def _of_other_scheduler(layer: Entry, above: list[Entry]) -> Iterator[Key]:
 def _changes(layer: Entry, above: list[Entry], name: str) -> bool:
     """Whether the layers `above` change the key `name`. Values are compared as text, and also as absolute paths."""
     old, new = (last_given(layers, *name.split(".")) for layers in ([layer], above))
-    new = " ".join(new) if isinstance(new, FlagValues) else new
+    new = joined_words(new)
     return new is not None and str(old) not in (str(new), os.path.abspath(str(new)))
 
 

@@ -12,7 +12,7 @@ from easylaunch.config.merge import Given, Resolved
 from easylaunch.config.render import toml_value
 from easylaunch.config.tree import with_value
 from easylaunch.config.units import is_url
-from easylaunch.config.values import FlagValues, coerce, plain
+from easylaunch.config.values import coerce, joined_words, plain
 from easylaunch.data.files.recognition import first_row, has_verdict, is_prompt, kind_of_row
 from easylaunch.data.mixture.settings import Mix
 from easylaunch.data.settings import ImagePairs, Locations
@@ -68,7 +68,8 @@ def with_inferred_types(layers: list[Entry]) -> list[Entry]:
         objective_type = next(
             (name for key, name in _OBJECTIVE_BY_KEY.items() if last_given(layers, "objective", key)), None
         )
-        inferred |= {"objective": {"type": objective_type}} if objective_type else {}
+        if objective_type:
+            inferred["objective"] = {"type": objective_type}
     layers = _with_mixes(layers, objective_type)
     data_type = last_given(layers, "data", "type")
     model_type = last_given(layers, "model", "type")
@@ -123,7 +124,7 @@ def _with_mixes(layers: list[Entry], objective_type: Any) -> list[Entry]:
 
 
 def _is(kind: Any, name: str, cls: type) -> bool:
-    kind = " ".join(kind) if isinstance(kind, FlagValues) else kind
+    kind = joined_words(kind)
     return issubclass(kind, cls) if isinstance(kind, type) else str(kind).lower().replace("-", "_") == name
 
 
@@ -204,7 +205,7 @@ def _parts_layer(parts: "Parts", layers: list[Entry], trust_code: bool) -> Entry
 
 
 def _class_name(kind: Any) -> str:
-    kind = " ".join(kind) if isinstance(kind, FlagValues) else kind
+    kind = joined_words(kind)
     return kind.__qualname__ if isinstance(kind, type) else str(kind).rsplit(":", 1)[-1]
 
 

@@ -1,18 +1,18 @@
 """Resolves a stored run's or job's config with further layers over it, and decides how much of its code may run."""
 
 import contextlib
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from easylaunch.config import files, modules
+from easylaunch.config.code import registered_backends
 from easylaunch.config.fields import Kinds, fields_of, marker, named_sections
 from easylaunch.config.layers import Entry, Key, from_flags, from_object
 from easylaunch.config.merge import Resolved
 from easylaunch.config.stand_ins import stand_in, without_code
 from easylaunch.config.tree import with_value
-from easylaunch.config.values import OBJECT, FlagValues
+from easylaunch.config.values import OBJECT, FlagValues, joined_words
 from easylaunch.errors import ConfigError
 from easylaunch.models.families import FAMILIES
 from easylaunch.models.settings import AttentionName
@@ -107,7 +107,7 @@ def _read(names: Sequence[str | Entry], flags: Flags, overrides: Any) -> list[En
 
 def _is_registered(attention: Any) -> bool:
     """Whether `attention` names a back end that is not built in."""
-    name = " ".join(attention) if isinstance(attention, FlagValues) else attention
+    name = joined_words(attention)
     return isinstance(name, str) and name.lower() not in get_args(AttentionName)
 
 
@@ -133,14 +133,10 @@ def _is_given(layers: list[Entry], key: Key) -> bool:
 
 def _resolve(folder: RunFolder, saved: Entry, layers: list[Entry], recipes: list[str]) -> Resolved[Config]:
     for file in (str(folder.path / name) for name in recipes):
-        known = dict(_backends())
-        if hasattr(modules.run_file(file), "get_config") and _backends() == known:
+        known = dict(registered_backends())
+        if hasattr(modules.run_file(file), "get_config") and registered_backends() == known:
             files.read_one(file)  # Calls get_config(), which may be what registers.
     return resolve([saved, *layers], saved=True)
-
-
-def _backends() -> dict[str, Any]:
-    return getattr(sys.modules.get("easylaunch_kernels.backends"), "BACKENDS", {})
 
 
 def _with_run_dir(resolved: Resolved[Config], folder: RunFolder) -> Resolved[Config]:

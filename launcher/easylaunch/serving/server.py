@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from easylaunch.errors import UsageError
-from easylaunch.generation.loading import ModelRef, load_generator
+from easylaunch.generation.loading import load_generator
+from easylaunch.generation.model_ref import ModelRef
 from easylaunch.reporting.log import Log
 
 KEY_VARIABLE = "EASYLAUNCH_API_KEY"

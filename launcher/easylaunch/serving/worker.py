@@ -105,7 +105,7 @@ class Worker:
         except Exception as error:
             self._log.error(f"A step failed, and with it the replies in progress:\n{traceback.format_exc()}")
             untouched = set(engine.waiting if engine else ())
-            model.generator.start_afresh()
+            model.generator.reset()
             model.running = 0
             fault = error if isinstance(error, Error) else Error("The model failed. See its log.")
             # Requests that were still waiting get another try, unless no request had started.

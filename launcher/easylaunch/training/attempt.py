@@ -1,14 +1,7 @@
-"""One attempt at a run: inspects the run folder, and writes to it once all the checks have passed.
+"""One attempt at a run: inspects the run folder, and decides whether to resume, rewind, branch, fork or start anew."""
 
-In a multi-process job, only the first process sets up the folder. The others write only their own shards and logs.
-"""
-
-import contextlib
 import hashlib
-import os
-import secrets
 import shlex
-import threading
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -20,22 +13,9 @@ from easylaunch.config.merge import Resolved
 from easylaunch.config.render import to_toml
 from easylaunch.context import Context
 from easylaunch.data.text.vocabulary import check_tokenizer_early
-from easylaunch.distributed.hosts import Alert
-from easylaunch.errors import JOB_VARIABLE, Error, RunError, TrainingError
+from easylaunch.errors import RunError
 from easylaunch.hub.pretrained import digest_of, reference_to
-from easylaunch.models.registry import registration_of
-from easylaunch.runs import ownership, provenance
 from easylaunch.runs.folder import (
-    CHECKPOINTS,
-    CONFIG,
-    INPUTS,
-    JOB,
-    LOG,
-    METRICS,
-    OUTPUTS,
-    PROCESSES,
-    RECORD,
-    TOKENIZER,
     DamagedConfig,
     RunFolder,
 )
@@ -55,7 +35,6 @@ from easylaunch.training.continuity import (
 
 _PER_PROCESS = ("submit.", "train.time_limit")
 """Keys that set where and for how long a process runs. They do not affect the run itself."""
-_INHERITED_BY_A_BRANCH = ("base", "forked_from", "new_weights", "unused_base_weights", "chat_tokens", "end_of_turn")
 
 
 @dataclass
@@ -84,11 +63,6 @@ class RunAttempt:
     damaged: list[index.Damaged] = field(default_factory=list)
     content: dict[str, str] = field(default_factory=dict)
     """Hashes of the training data, the tokenizer and the template, by key."""
-    begun: bool = False
-    """Whether this process has set up the run folder, and has yet to record how the attempt ended."""
-    has_stepped: bool = False
-    """Whether this process has completed a step. Until then, a usage error removes a new run's files."""
-    _end_lock: threading.Lock = field(default_factory=threading.Lock)
 
     @classmethod
     def open(
@@ -150,16 +124,16 @@ class RunAttempt:
     def _has_new_code(self) -> bool:
         record = self.stored or RunRecord()
         recorded = {name: entry["sha256"] for name, entry in record.sources.items()}
-        if self._unsaved_code != record.unsaved_code:
+        if self.unsaved_code != record.unsaved_code:
             return True
         contents = self.sources.contents.items()
         return any(recorded.get(name) != hashlib.sha256(content).hexdigest() for name, content in contents)
 
     @cached_property
-    def _unsaved_code(self) -> str | None:
+    def unsaved_code(self) -> str | None:
         return unsaved_code_digest(self.as_given.config)
 
-    def _revises(self) -> bool:
+    def revises(self) -> bool:
         """Whether the steps from here on may differ from those that the stored settings and code would give."""
         return any(map(is_defining, self.changes)) or self.changed("hooks.") or self._has_new_code()
 
@@ -315,134 +289,3 @@ class RunAttempt:
 
     def config_text(self) -> str:
         return to_toml(self.resolved, without=("run_dir", "distributed"), file_name=self.sources.name)
-
-    def check_folder(self, context: Context) -> None:
-        """Checks that any old run can be replaced safely, and downloads hooks' files from a bucket.
-
-        It runs before the first step, and changes nothing in the run folder.
-        """
-        if self.stored is not None and not self.previous:
-            for name in self.folder.names(CHECKPOINTS):
-                refuse_if_held(self.folder, f"{CHECKPOINTS}/{name}/")
-            has_tokenizer = context.tokenizer.digest != "bytes" or bool(context.tokenizer.chat_template)
-            ownership.check_room(self.folder, self.stored, self.sources.contents, has_tokenizer)
-        if self.folder.is_remote and context.config.hooks:
-            for name in self.folder.names(""):
-                if name not in (*OUTPUTS, *INPUTS, RECORD, JOB) and not name.startswith("."):
-                    self.folder.local(name)  # So that a hook finds the files that it wrote earlier.
-
-    def begin(self, context: Context, step: int) -> None:
-        hosts = context.hosts
-        hosts.all_gather_object("begin")  # A barrier: every process has finished reading the folder.
-        try:
-            if hosts.is_first:
-                self._write_start(context, step)
-            hosts.all_gather_object("begin")
-            context.log.also_to(self.folder.local(LOG if hosts.is_first else f"{PROCESSES}/{hosts.index}.log"))
-        except OSError as error:
-            fault = f"run_dir {self.folder} cannot be written: {error.strerror}"
-            raise RunError(f"{fault}. Make room, or give another.") from None
-
-    def _write_start(self, context: Context, step: int) -> None:
-        """Sets up the run folder. config.toml is written last, so a folder without it holds no started run."""
-        folder = self.folder
-        record = self._starting_record(context, step)
-        folder.take_over()
-        if self.previous:
-            if branch := self._set_aside_checkpoints(context, step):
-                record.branch, record.loss_jump = branch, None
-        elif self.stored is not None:
-            folder.update(status="stopped", step=0)
-            ownership.remove_run(folder, self.stored)
-        self.begun = True
-        folder.write_record(record)
-        folder.update(sources=self.sources.save(record.sources, step))
-        if not self.previous:
-            existing_files = folder.names(TOKENIZER)
-            context.tokenizer.save(folder.path / TOKENIZER)
-            folder.upload()
-            folder.update(tokenizer_files=[name for name in folder.names(TOKENIZER) if name not in existing_files])
-        folder.write(CONFIG, self.config_text().encode(errors="surrogateescape"))
-        index.remove_unfinished(folder)
-        for name in ownership.unfinished_writes(folder):
-            folder.remove(name)
-
-    def _new_record(self) -> RunRecord:
-        if self.trunk is None:
-            return RunRecord(id=secrets.token_hex(6))
-        of_trunk = self.trunk.folder.record()
-        inherited = {name: getattr(of_trunk, name) for name in _INHERITED_BY_A_BRANCH}
-        return RunRecord(id=secrets.token_hex(6), trunk=self.trunk.reference, **inherited)
-
-    def _starting_record(self, context: Context, step: int) -> RunRecord:
-        record = (self.previous or self._new_record()).updated_with(context.record)
-        record.status = "running"
-        record.step = step
-        record.error = None
-        record.reopened_at = self.reopened_at
-        record.attempt = secrets.token_hex(6)
-        record.job = os.environ.get(JOB_VARIABLE)
-        record.content, record.unsaved_code = self.content, self._unsaved_code
-        record.family = registration_of(context.config.model)
-        record.versions = provenance.versions()
-        record.git_commit, record.git_dirty = provenance.git_state()
-        if self.steps and self._revises():
-            record.revised, record.rewound_to = True, None
-        if self.rewound_to and (self.later_steps or record.rewound_to != self.rewound_to):
-            record.rewound_to, record.rewound_step = self.rewound_to, step
-        if not self.resumed_from() and not record.forked_from and (fork := self.fork):
-            record.forked_from = fork.reference
-        if base := context.opened_pretrained:  # A run that resumes without opening its base keeps the old record.
-            is_same = getattr(context.config.data, "tokenizer", base.tokenizer) == base.tokenizer
-            record.base = (
-                {"same_tokenizer": is_same} | (record.base or {}) | reference_to(base, context.inherited.base_ref)
-            )
-        return record
-
-    def _set_aside_checkpoints(self, context: Context, step: int) -> str | None:
-        """Renames the damaged or rewound checkpoints past `step`. If there are any, returns a new branch id."""
-        folder = self.folder
-        later = [index.CheckpointRef(self.folder, one) for one in self.later_steps]
-        known = [*self.steps, *self.later_steps, *(error.checkpoint.step for error in self.damaged)]
-        if index.saved_steps(folder) != sorted(known):
-            raise TrainingError(f"Another job has saved to {folder} while this one started. Run the command again.")
-        if (last := (self.previous or RunRecord()).step) in index.unmarked(folder):
-            self.damaged.append(index.Damaged(index.CheckpointRef(folder, last), "its mark is gone"))
-        if not later and not self.damaged:
-            return None
-        branch = secrets.token_hex(6)  # The repeated steps may produce different weights.
-        folder.update(status="running", branch=branch, rewound_to=None)
-        for error in self.damaged:
-            outcome = f"It is kept as {error.checkpoint.set_aside('damaged')}, and the run goes on from step {step}."
-            context.log.warning(f"{error.checkpoint} is damaged ({error.reason}). {outcome}")
-        if later:
-            if folder.has(METRICS):
-                folder.copy(METRICS, f"{later[-1].name}/{METRICS}")
-            names = [checkpoint.set_aside("rewound") for checkpoint in reversed(later)]
-            context.log.info(f"The run is rewound to step {step}. Later checkpoints are kept as {', '.join(names)}.")
-        return branch
-
-    def _remove_new_run(self) -> None:
-        record = self.folder.record()
-        ownership.remove_run(self.folder, record)
-        if job := record.job:
-            self.folder.write_record(RunRecord(status="failed", job=job))
-        else:
-            self.folder.remove(RECORD)
-
-    def end(self, status: str, step: int) -> None:
-        with self._end_lock:
-            if self.begun:
-                self.folder.upload()
-                self.folder.update(status=status, step=step)
-            self.begun = False
-
-    def fail(self, alert: Alert, named: bool) -> None:
-        """Records the failure or stop in run.json. With `named`, the message says which process failed."""
-        with self._end_lock, contextlib.suppress(OSError, Error):  # A full disk must not hide the original error.
-            begun, self.begun = self.begun, False
-            if begun and not (self.previous or self.has_stepped) and alert.exit_status == 2:
-                self._remove_new_run()
-            elif begun:
-                status = "stopped" if alert.exit_status in (75, 130) else "failed"
-                self.folder.update(status=status, error=f"{alert.origin}: {alert.message}" if named else alert.message)

@@ -23,7 +23,7 @@ _INFLUENCE = 1e-4
 
 
 def check_isolation(context: Context, weights: Weights) -> None:
-    """Raises if one packed example can see another. For a whole model of text that is usual, so allowed."""
+    """Raises if a packed example can see another. A user's whole model may attend across documents of plain text."""
     config = context.config
     layout = context.layout
     row = context.row or {}

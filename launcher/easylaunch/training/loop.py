@@ -12,7 +12,7 @@ from easylaunch.build.state import State
 from easylaunch.data.batches import Loader
 from easylaunch.parallel.feed import Feed
 from easylaunch.training.rollouts import Rollout, Rollouts
-from easylaunch.training.run import RUN_AHEAD, Run
+from easylaunch.training.run import RUN_AHEAD, Run, edit_batches
 
 
 class Fetched(NamedTuple):
@@ -25,10 +25,10 @@ class Fetched(NamedTuple):
 def train_loop(
     run: Run, loader: Loader, rollouts: Rollouts | None, step: Program, constants: Any, optimizer_shapes: Any
 ) -> None:
-    """With `rollouts`, the loader gives prompts, which become the step's rows once the weights before it are known."""
+    """With `rollouts`, the loader gives prompts. The current weights generate replies, which are the step's rows."""
     context = run.context
     # A hook that edits batches sees the global batch on every host, so its result cannot depend on the number of hosts.
-    edits_batches = bool(rollouts) or any(hasattr(run.hooks[name], "on_step_start") for name in context.config.hooks)
+    edits_batches = bool(rollouts) or edit_batches(run.hooks[name] for name in context.config.hooks)
     feed_of = functools.cache(functools.partial(Feed, context.mesh))
 
     def fetch(cursor: int) -> Fetched:

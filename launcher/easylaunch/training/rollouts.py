@@ -13,10 +13,10 @@ from easylaunch.data.chat.replies import Assessment, ReplyGroup, Sums, reply_bat
 from easylaunch.data.rows import Batch
 from easylaunch.generation.groups import GroupEngine, replica_axes
 from easylaunch.generation.text import Detokenizer
-from easylaunch.hub.pretrained import stop_ids
+from easylaunch.hub.generation_config import stop_ids
 from easylaunch.models.layout import Weights
 from easylaunch.objectives.head import log_probs
-from easylaunch.objectives.rewards import Progress
+from easylaunch.objectives.rewards import TrainerState
 from easylaunch.objectives.settings import MOST_REPLIES, OnPolicy
 from easylaunch.parallel.activations import devices_on
 from easylaunch.parallel.feed import Feed
@@ -102,7 +102,7 @@ class Rollouts:
     def _assess(self, groups: Sequence[ReplyGroup], step: int) -> Assessment:
         if not self.has_rewards:
             return Assessment.unscored(groups)
-        return self._objective.assess(groups, Progress(step, self._context.total_steps))
+        return self._objective.assess(groups, TrainerState(step, self._context.total_steps))
 
     def _rows(self, groups: Sequence[ReplyGroup], assessment: Assessment, batch_size: int) -> Batch:
         rows = batch_size * len(groups[0].replies)

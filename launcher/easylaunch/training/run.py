@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,11 @@ def check_hook(name: str, hook: Any) -> None:
     if not events or not set(events) <= set(EVENTS):
         fault = f"has no event {min(set(events) - set(EVENTS))}" if events else "handles no event"
         raise ConfigError(f"hooks.{name} {fault}. Its create must give an object with some of {', '.join(EVENTS)}.")
+
+
+def edit_batches(hooks: Iterable[Any]) -> bool:
+    """Whether any of the hooks may change a batch."""
+    return any(hasattr(hook, "on_step_start") for hook in hooks)
 
 
 class Run:

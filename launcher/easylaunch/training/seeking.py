@@ -7,7 +7,7 @@ from typing import Any
 from easylaunch.checkpoint.index import CheckpointRef
 from easylaunch.context import Context
 from easylaunch.data.batches import Loader
-from easylaunch.data.position import DataPosition, SourcePosition, bookmarks_of
+from easylaunch.data.position import DataPosition, SourcePosition, iterator_state_of
 from easylaunch.errors import ConfigError, RunError
 from easylaunch.training.attempt import RunAttempt
 from easylaunch.training.continuity import found_changes, is_defining
@@ -39,7 +39,7 @@ def seek(loader: Loader, context: Context, attempt: RunAttempt, metadata: Mappin
         fault = f"{checkpoint} is from version 0.1, which did not record where each source stood"
         raise RunError(f"{fault}. Branch with the same data, and change the data in a branch of that.")
     if checkpoint == attempt.checkpoint():
-        loader.go_on(cursor, {one.name: one for one in stored.sources}, stored.stage, stored.dropped)
+        loader.restore_position(cursor, {one.name: one for one in stored.sources}, stored.stage, stored.dropped)
     else:
         _follow_trunk(loader, context, stored, cursor)
     return Start(checkpoint.step, cursor, metadata.get("budget_tokens", cursor * (context.row_length or 0)))
@@ -49,9 +49,9 @@ def _position(
     loader: Loader, attempt: RunAttempt, checkpoint: CheckpointRef, metadata: Mapping[str, Any]
 ) -> DataPosition | None:
     """A checkpoint's position. That of version 0.1 follows from the cursor, which needs the same data to tell."""
-    bookmarks = metadata.get("bookmarks", {})
+    iterator_state = metadata.get("bookmarks", {})
     if "position" in metadata:
-        return DataPosition.from_json(metadata["position"], bookmarks)
+        return DataPosition.from_json(metadata["position"], iterator_state)
     if checkpoint != attempt.checkpoint():
         folder = checkpoint.folder
         changes = filter(is_defining, found_changes(folder, attempt.resolved.config))
@@ -61,7 +61,7 @@ def _position(
         if not is_same_content or any(change.key.startswith(keys) for change in changes):
             return None
     position = loader.position(metadata["cursor"])
-    sources = [replace(one, bookmarks=bookmarks_of(one.name, bookmarks)) for one in position.sources]
+    sources = [replace(one, iterator_state=iterator_state_of(one.name, iterator_state)) for one in position.sources]
     return replace(position, sources=sources)
 
 
@@ -81,7 +81,7 @@ def _follow_trunk(loader: Loader, context: Context, stored: DataPosition, cursor
             context.log.warning(f"{_key(source)} has other rows than in the trunk, so it starts at its beginning.")
         else:
             context.log.info(f"{_key(source)} is new, and starts at its beginning.")
-    loader.go_on(cursor, found, stored.stage if is_same_mix else None, left)
+    loader.restore_position(cursor, found, stored.stage if is_same_mix else None, left)
 
 
 def _follow_parent(loader: Loader, context: Context, attempt: RunAttempt, fork: CheckpointRef) -> None:
@@ -100,7 +100,7 @@ def _follow_parent(loader: Loader, context: Context, attempt: RunAttempt, fork: 
             "again: train.branch_from would keep them too."
         )
         found[source.name] = _continued(context, source, found[source.name])
-    loader.go_on(0, found, None, left)
+    loader.restore_position(0, found, None, left)
 
 
 def _continued(context: Context, fresh: SourcePosition, stored: SourcePosition) -> SourcePosition:
@@ -111,7 +111,7 @@ def _continued(context: Context, fresh: SourcePosition, stored: SourcePosition) 
         return stored
     context.log.warning(f"{_key(fresh)} is cut into other rows now, so its last shuffle buffer is read again.")
     rows_before = stored.place // stored.readers
-    return replace(stored, bookmarks={key: [rows_before, *at[1:]] for key, at in stored.bookmarks.items()})
+    return replace(stored, iterator_state={key: [rows_before, *at[1:]] for key, at in stored.iterator_state.items()})
 
 
 def total_steps(loader: Loader, context: Context, attempt: RunAttempt, start: Start) -> int:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, Self
 
+from easylaunch.errors import INTERRUPTED, STOPPED
+
 CTRL_C = "Ctrl-C"
 REASONS = (None, "train.time_limit", "SIGUSR1", "SIGHUP", "SIGTERM", CTRL_C)
 """The reasons to stop. If processes have different reasons, the one latest in this tuple wins."""
@@ -18,7 +20,7 @@ class Interrupted(BaseException):
     def __init__(self, by: str) -> None:
         super().__init__(f"Stopped by {by} before training began.")
         self.by = by
-        self.exit_status = 130 if by == CTRL_C else 75
+        self.exit_status = INTERRUPTED if by == CTRL_C else STOPPED
 
 
 class Signals:

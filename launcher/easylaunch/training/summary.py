@@ -76,14 +76,13 @@ def _announce_branch(trunk: CheckpointRef, changes: list[Change], run: Run) -> N
     log.info(f"Branching from step {trunk.step} of {trunk.folder}{'' if changes else ', with no change'}.")
     for change in changes:
         log.info(f"Changed {change}")
-    run.rate = schedule(max(run.step - 1, 0))
     old_lr, new_lr = figures.learning_rate(trunk.metadata()["next_rate"]), figures.learning_rate(schedule(run.step))
     if old_lr != new_lr:
         log.warning(f"The learning rate jumps from {old_lr} to {new_lr} at the branch.")
 
 
 def announce_start(attempt: RunAttempt, run: Run) -> None:
-    """Logs what has changed since the last start. A resumed `run` also gets its learning rate and early stop back."""
+    """Logs what has changed since the last start."""
     log, schedule, previous = run.context.log, run.context.schedule, attempt.previous
     _warn_of_routing(run.context)
     for change in attempt.changes:
@@ -100,8 +99,6 @@ def announce_start(attempt: RunAttempt, run: Run) -> None:
     if (before := previous.devices.get("count")) not in (None, run.context.mesh.size):
         log.info(f"The run moves from {before} to {run.context.mesh.size} devices, which changes only the rounding.")
     metadata = checkpoint.metadata()
-    run.stopped_early = metadata["stopped_early"] and attempt.reopened_at != run.step
-    run.rate = schedule(max(run.step - 1, 0))
     old_lr, new_lr = figures.learning_rate(metadata["next_rate"]), figures.learning_rate(schedule(run.step))
     if attempt.lost_config:
         if old_lr != new_lr:

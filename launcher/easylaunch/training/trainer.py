@@ -13,7 +13,8 @@ from easylaunch.build.data import build_data, check_batch_size, check_hosts_agre
 from easylaunch.build.model import build_compiler, build_model
 from easylaunch.build.optimizer import build_schedule, build_updater
 from easylaunch.build.state import State, restore_state, starting_state
-from easylaunch.build.step import abstract_batch, build_step, constants_of, step_row
+from easylaunch.build.step import build_step, constants_of
+from easylaunch.build.step_inputs import abstract_batch, step_row
 from easylaunch.build.weights import base_only_weights, load_weights
 from easylaunch.checkpoint.index import CheckpointRef, Damaged
 from easylaunch.checkpoint.save import Saver
@@ -48,8 +49,9 @@ from easylaunch.training.hooks.throughput import Throughput
 from easylaunch.training.isolation import check_isolation
 from easylaunch.training.loop import step_arguments, train_loop
 from easylaunch.training.preparation import build_preparation
+from easylaunch.training.recording import RunRecorder
 from easylaunch.training.rollouts import build_rollouts
-from easylaunch.training.run import Run, check_hook
+from easylaunch.training.run import Run, check_hook, edit_batches
 from easylaunch.training.seeking import seek, total_steps
 from easylaunch.training.signals import Signals
 from easylaunch.training.sinks import open_sinks
@@ -136,6 +138,10 @@ class Trainer:
 
         # The state. Only the `Run` refers to it, so that each step can reuse its memory.
         self.current_run = Run(context, self._state(checkpoint, fork), {}, attempt.folder.path, clock)
+        if checkpoint:
+            self.current_run.rate = context.schedule(max(checkpoint.step - 1, 0))
+        if checkpoint and not attempt.trunk:
+            self.current_run.stopped_early = metadata["stopped_early"] and attempt.reopened_at != checkpoint.step
         self.sinks = Sinks(context.log)
 
     @classmethod
@@ -165,7 +171,7 @@ class Trainer:
                     first_fault = attempt.damaged[0] if attempt.damaged else fault
                     raise first_fault from None
 
-    def run(self) -> None:
+    def run(self, recorder: RunRecorder) -> None:
         """Trains until the run is finished or is asked to stop."""
         context, attempt, run = self.context, self.attempt, self.current_run
         if not attempt.steps:
@@ -176,11 +182,11 @@ class Trainer:
         self._prepare_rows()
         self._trace()
         announce_start(attempt, run)
-        attempt.check_folder(context)
+        recorder.check_folder(context)
         history = read_history(attempt, run.step, self.evaluator)
         context.record.evaluations = history.evaluations
         self._stack.push(lambda error, *_: self.sinks.close("failed" if error else "finished"))
-        checkpointing = self._add_hooks(history)
+        checkpointing = self._add_hooks(history, recorder)
         try:
             train_loop(run, self.loader, self.rollouts, self.step, constants_of(self.objective), self.updater.shapes)
         except Exception as error:
@@ -245,8 +251,7 @@ class Trainer:
         """Traces the step and the evaluation, so that errors in them show before the run folder is touched."""
         state, loader = self.current_run.state, self.loader
         # A hook with `on_step_start` may add arrays to the batch, so the step's inputs are not known yet.
-        edits_batches = any(hasattr(hook, "on_step_start") for hook in self.user_hooks.values())
-        if not edits_batches and not self.current_run.finished:
+        if not edit_batches(self.user_hooks.values()) and not self.current_run.finished:
             size = loader.sizes.at(state.step)
             if self.rollouts:
                 rows = size * self.context.config.replies_per_prompt
@@ -260,10 +265,10 @@ class Trainer:
         if self.evaluator:
             self.evaluator.trace(state.eval_weights)
 
-    def _begin(self, step: int, base_weights: set[str]) -> None:
+    def _begin(self, recorder: RunRecorder, step: int, base_weights: set[str]) -> None:
         """Makes the first writes to the run folder, and opens the metric sinks."""
         context, attempt = self.context, self.attempt
-        attempt.begin(context, step)
+        recorder.begin(context, step)
         if context.hosts.is_first:
             # A reference that is computed for each batch needs the starting weights again at every resume.
             if self._prepares_each_batch or context.config.lora.rank:
@@ -282,14 +287,14 @@ class Trainer:
                 self.preparation.save(attempt.folder)
         open_sinks(self.sinks, attempt, context, step)
 
-    def _add_hooks(self, history: History) -> Checkpointing:
+    def _add_hooks(self, history: History, recorder: RunRecorder) -> Checkpointing:
         context, config, attempt, run = self.context, self.context.config, self.attempt, self.current_run
         self.sinks.latest = history.latest
         run.evaluation_start = history.ranking.starts[-1]
         # Restore this step's metrics, so that a redone evaluation sees them as it would in an uninterrupted run.
         run.metrics = {key: value for key, value in history.line.items() if key != "step" and value is not None}
         base_weights = base_only_weights(context, attempt.resumed_from() or attempt.fork)
-        begin = functools.partial(self._begin, run.step, base_weights)
+        begin = functools.partial(self._begin, recorder, run.step, base_weights)
         waits = attempt.waits_for_first_step
         if not waits:
             begin()
@@ -305,7 +310,7 @@ class Trainer:
             attempt, saver, base_weights, self.loader, self.start, reporting, history.ranking, Vote(context.mesh)
         )
         # In this order: users' hooks see the step's metrics, and what they change is evaluated, logged and saved.
-        run.hooks["(first step)"] = FirstStep(attempt, begin if waits else None)
+        run.hooks["(first step)"] = FirstStep(recorder, begin if waits else None)
         run.hooks["(stopping)"] = stopping
         if context.hosts.count > 1:
             run.hooks["(garbage collection)"] = closing(GarbageCollection())

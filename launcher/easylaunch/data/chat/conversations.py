@@ -14,12 +14,10 @@ from easylaunch.data.chat.messages import (
     messages,
     parsed,
     shared_length,
-    shown,
     text,
 )
 from easylaunch.data.chat.tools import tool_list
-from easylaunch.data.fields import OTHER_ANSWERS, TEMPLATE_KWARGS, Findings, is_empty
-from easylaunch.data.files.readers import find_column
+from easylaunch.data.fields import OTHER_ANSWERS, TEMPLATE_KWARGS, Findings, find_column, is_empty, shown
 
 _SHARED = {
     "system": ("system", "system_prompt"),

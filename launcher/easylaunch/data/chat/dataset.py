@@ -32,8 +32,8 @@ from easylaunch.data.chat.labels import LabelledRows, UnpairedRows, class_number
 from easylaunch.data.chat.lengths import KeptExamples, length_for, length_limit, run_length
 from easylaunch.data.chat.packing import ExampleRows
 from easylaunch.data.chat.prompts import PromptRows
+from easylaunch.data.fields import find_column
 from easylaunch.data.files import paths
-from easylaunch.data.files.readers import find_column
 from easylaunch.data.files.sources import Source
 from easylaunch.data.images.image_cache import digest_of
 from easylaunch.data.rows import Data, Rows, held_out

@@ -12,9 +12,8 @@ import numpy as np
 from easylaunch.context import Context
 from easylaunch.data.chat.conversations import Row
 from easylaunch.data.chat.lengths import KeptExamples
-from easylaunch.data.chat.messages import shown
 from easylaunch.data.chat.packing import ExampleRows, packed_batch
-from easylaunch.data.fields import folded, is_empty, truth
+from easylaunch.data.fields import folded, is_empty, shown, truth
 from easylaunch.data.order import shuffled
 from easylaunch.data.text.cache import UNTRAINED, Corpus
 from easylaunch.errors import DataError, did_you_mean
@@ -56,9 +55,8 @@ def class_numbers(records: Sequence[bytes], context: Context) -> np.ndarray:
             raise DataError(f"Every row has the label {labels[0]!r}. Give two classes or more, or set model.labels.")
         spellings: dict[str, str] = {}
         for name in labels:
-            if (
-                other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
-            ) != name:
+            other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+            if other != name:
                 fault = f"The labels {other!r} and {name!r} look like one class"
                 raise DataError(f"{fault}. Spell them alike, or if they are two, list all the labels in model.labels.")
         counts = collections.Counter(found)

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from easylaunch.data.fields import TRAIN_FLAGS, Findings, is_empty, truth
+from easylaunch.data.fields import TRAIN_FLAGS, Findings, is_empty, shown, truth
 from easylaunch.io.decoding import from_json, is_too_deep
 
 Message = dict[str, Any]
@@ -32,10 +32,6 @@ _WHOLE_TURNS = "Give whole assistant turns a weight of 0 or 1"
 _PRINTED = re.compile(
     r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=[}\]])(\s+)(?=[{\[])|\barray(?=\()|,\s*dtype=\w+|\b(nan)\b""", re.S
 )
-
-
-def shown(value: Any) -> str:
-    return "null" if value is None else repr(value)[:80]
 
 
 def shared_length(*sequences: Sequence[object]) -> int:

@@ -3,7 +3,8 @@
 import itertools
 from typing import Any
 
-from easylaunch.data.chat.messages import Message, is_absent, parsed, shown
+from easylaunch.data.chat.messages import Message, is_absent, parsed
+from easylaunch.data.fields import shown
 
 
 def tool_list(value: Any) -> list[Any] | None:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from easylaunch.config.layers import Origin
-from easylaunch.data.fields import ALWAYS_READ, UNREAD
+from easylaunch.data.fields import ALWAYS_READ, UNREAD, find_column
 from easylaunch.data.files import formats, tables
-from easylaunch.data.files.tables import EVERY_COLUMN, Row, find_column
+from easylaunch.data.files.tables import EVERY_COLUMN, Row
 from easylaunch.errors import DataError, Error
 from easylaunch.io import decoding
 from easylaunch.io.decoding import from_json, is_too_deep, text_lines, too_deep, too_long

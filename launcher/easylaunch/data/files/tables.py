@@ -5,9 +5,10 @@ import datetime
 import itertools
 import logging
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
+from easylaunch.data.fields import find_column, folded
 from easylaunch.data.files.formats import UNQUOTED_TSV
 from easylaunch.errors import DataError, first_line
 from easylaunch.io import decoding
@@ -19,15 +20,6 @@ _HEADER_WITHIN = 30
 
 EVERY_COLUMN = "*"
 """Among the wanted columns, it asks for all. A table's header is then its first line that is not blank."""
-
-
-def _folded(name: str) -> str:
-    return name.strip().casefold()
-
-
-def find_column(names: Iterable[str], wanted: str) -> str | None:
-    """Finds `wanted` among `names`: exactly, or else ignoring letter case and surrounding spaces."""
-    return wanted if wanted in names else next((name for name in names if _folded(name) == _folded(wanted)), None)
 
 
 def delimited_rows(lines: Iterator[str], name: str, form: str, columns: Sequence[str]) -> Iterator[Row]:
@@ -86,7 +78,7 @@ def _checked_header(header: list[str], where: str, columns: Sequence[str]) -> li
     while not header[-1].strip():
         header.pop()
     wanted = filter(str.strip, header) if EVERY_COLUMN in columns else columns
-    if twice := [column for column in wanted if list(map(_folded, header)).count(_folded(column)) > 1]:
+    if twice := [column for column in wanted if list(map(folded, header)).count(folded(column)) > 1]:
         raise DataError(f"{where}: two columns are named {twice[0]!r}. Rename one.")
     return header
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from easylaunch.data.images.pictures import Picture, stamp_of
+from easylaunch.data.images.pictures import Picture
+from easylaunch.io.caches import stamp_of
 
 DocumentImages = Sequence[tuple[Picture, ...]]
 

@@ -17,8 +17,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from easylaunch.config.units import is_url, shown_path
-from easylaunch.data.chat.messages import shown
+from easylaunch.data.fields import shown
 from easylaunch.errors import DataError
+from easylaunch.io.caches import stamp_of
 from easylaunch.io.storage import Remote
 
 MOST_PIXELS, MOST_BYTES = 64_000_000, 1 << 28
@@ -30,11 +31,6 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 def workers() -> ThreadPoolExecutor:
     """The thread pool for images. Pillow releases the GIL while it decodes and resizes."""
     return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "images")
-
-
-def stamp_of(path: str) -> list[int]:
-    status = os.stat(path)
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 @dataclass(frozen=True, eq=False)

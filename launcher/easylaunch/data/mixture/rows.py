@@ -13,7 +13,7 @@ import numpy as np
 
 from easylaunch.data.iterable import FROM_SOURCE, IterableRows, blank
 from easylaunch.data.order import shuffled
-from easylaunch.data.position import DataPosition, IteratorState, SourcePosition, Stage, bookmarks_of
+from easylaunch.data.position import DataPosition, IteratorState, SourcePosition, Stage, iterator_state_of
 from easylaunch.data.rows import sampled_digest
 from easylaunch.errors import ConfigError
 
@@ -123,7 +123,7 @@ class Mixture(IterableRows):
 
     def seek(self, iterator_state: IteratorState) -> None:
         for name, stream in self._streams.items():
-            stream.seek(bookmarks_of(name, iterator_state))
+            stream.seek(iterator_state_of(name, iterator_state))
 
     @functools.cached_property
     def _identities(self) -> dict[str, str]:
@@ -141,10 +141,10 @@ class Mixture(IterableRows):
                 )
         return DataPosition(sources, self._stage_before(place))
 
-    def go_on(self, place: int, sources: Mapping[str, SourcePosition], stage: Stage | None) -> None:
+    def restore_position(self, place: int, sources: Mapping[str, SourcePosition], stage: Stage | None) -> None:
         for name, position in sources.items():
             if name in self._streams:
-                self._streams[name].go_on(position.place, {"": position}, None)
+                self._streams[name].restore_position(position.place, {"": position}, None)
             else:
                 self._seeds[name], self._origins[name] = position.seed, position.origin
         self._start_at(place, {name: sources[name].place if name in sources else 0 for name in self.sources})

@@ -121,11 +121,11 @@ class Stream(IterableRows):
     def position(self, place: int) -> DataPosition:
         return DataPosition([replace(self._start, seed=self.seed, readers=self.num_readers, place=place)])
 
-    def go_on(self, place: int, sources: Mapping[str, SourcePosition], stage: Stage | None) -> None:
+    def restore_position(self, place: int, sources: Mapping[str, SourcePosition], stage: Stage | None) -> None:
         if (position := sources.get("")) is None:
             return
         self._start_readers(position)
-        self.seek(position.bookmarks)
+        self.seek(position.iterator_state)
 
     def epochs(self, place: int) -> dict[str, float]:
         """The epochs up to `place`, estimated from the readers that this host runs."""

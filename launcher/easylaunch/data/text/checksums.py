@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from easylaunch.io.caches import file_digest
+from easylaunch.io.caches import file_digest, stamp_of
 
 _CHECKSUMS = "checksums.json"
 _FILES = ("about.json", "tokens.bin", "starts.bin", "images.jsonl", "images.bin", "records.arrow")
@@ -15,20 +15,15 @@ _BLOCK_TOKENS = 1024
 """A file system's smallest block, in tokens."""
 
 
-def _stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
 def seal(folder: Path, root: Path) -> None:
     files = [folder / name for name in _FILES if (folder / name).exists()]
-    checksums = {path.name: [file_digest(str(path), root), _stamp(path)] for path in files}
+    checksums = {path.name: [file_digest(str(path), root), stamp_of(path)] for path in files}
     (folder / _CHECKSUMS).write_text(json.dumps(checksums))
 
 
 def _matches(path: Path, digest: str, stamp: list[int], root: Path) -> bool:
     """Whether a file has its checksum. A large file is hashed only if its size or times have changed, as in a copy."""
-    return (stamp[0] > _ALWAYS_READ and _stamp(path) == stamp) or file_digest(str(path), root) == digest
+    return (stamp[0] > _ALWAYS_READ and stamp_of(path) == stamp) or file_digest(str(path), root) == digest
 
 
 def is_intact(folder: Path, root: Path) -> bool:

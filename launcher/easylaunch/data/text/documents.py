@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from easylaunch.data.chat.messages import parsed
-from easylaunch.data.fields import LOSS_MASKS, PACKING, TOKEN_WEIGHTS, Findings, folded, is_empty
-from easylaunch.data.files.readers import find_column
+from easylaunch.data.fields import LOSS_MASKS, PACKING, TOKEN_WEIGHTS, Findings, find_column, folded, is_empty, shown
 from easylaunch.data.files.recognition import kind_of_row
 from easylaunch.data.files.sources import Source
 from easylaunch.errors import DataError
@@ -55,7 +54,7 @@ def documents(
         if isinstance(row, str):
             row = {columns[0] if columns else "text": row}
         if not isinstance(row, dict):
-            raise DataError(f'{where}: the row is {_shown(row)}. Write an object, such as {{"text": "..."}}.')
+            raise DataError(f'{where}: the row is {shown(row)}. Write an object, such as {{"text": "..."}}.')
         findings = Findings(ignored)
         found = _document(findings.kept(row), columns, source.is_table, where, findings)
         on_row(findings, where)
@@ -76,7 +75,7 @@ def _document(
         return _ids(parsed(values[0]) if is_table else values[0], others, names[0], where, findings)
     for name, value in zip(names, values, strict=True):
         if not isinstance(value, str):
-            raise DataError(f"{where}: {name!r} is {_shown(value)}, not text. Mend the row, or set data.columns.")
+            raise DataError(f"{where}: {name!r} is {shown(value)}, not text. Mend the row, or set data.columns.")
     for key, value in others.items():
         if folded(key) in LOSS_MASKS and not is_empty(value):
             findings.refuse(key, f"{key} marks tokens to train, but the row is read as text", "Give input_ids with it")
@@ -92,10 +91,6 @@ def _are_labelled_segments(key: str, value: Any) -> bool:
     return isinstance(segments, list) and any(
         isinstance(one, dict) and isinstance(one.get("label"), bool) for one in segments
     )
-
-
-def _shown(value: Any) -> str:
-    return "null" if value is None else repr(value)[:60]
 
 
 def _column(row: dict[str, Any], name: str, where: str) -> str:
@@ -115,7 +110,7 @@ def encodable(text: str, where: str) -> str:
 
 def _integers(value: Any, name: str, where: str) -> np.ndarray:
     if not isinstance(value, list) or not set(map(type, value)) <= {int} or max(map(abs, value), default=0) >= 2**30:
-        raise DataError(f"{where}: {name!r} is {_shown(value)}, not a list of token ids. Mend or remove the row.")
+        raise DataError(f"{where}: {name!r} is {shown(value)}, not a list of token ids. Mend or remove the row.")
     return np.array(value, np.int64)
 
 

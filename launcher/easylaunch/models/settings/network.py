@@ -1,10 +1,10 @@
 """What the settings of all built-in models share."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
+from easylaunch.config.code import registered_backends
 from easylaunch.config.fields import Convert, Execution, Role, Settings, Verbatim
 from easylaunch.config.tree import derive
 from easylaunch.config.units import Count, Natural, Positive, ShareBelowOne, absolute, could_be_hub_id
@@ -25,9 +25,7 @@ Quantization = Literal["int8", "int8_block", "int4", "nf4"] | None
 
 
 def attention_problems(name: str) -> Iterator[str]:
-    # A recipe that registers a back end has already imported this module. Importing it here would only load JAX.
-    registered = getattr(sys.modules.get("easylaunch_kernels.backends"), "BACKENDS", ())
-    if name not in (names := dict.fromkeys([*get_args(AttentionName), *registered])):
+    if name not in (names := dict.fromkeys([*get_args(AttentionName), *registered_backends()])):
         yield f"attention {name!r} is unknown. Use one of {', '.join(names)}, or register it in a recipe."
 
 

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 
-from easylaunch.training.attempt import RunAttempt
+from easylaunch.training.recording import RunRecorder
 from easylaunch.training.run import Run
 
 
 class FirstStep:
-    def __init__(self, attempt: RunAttempt, begin: Callable[[], None] | None) -> None:
+    def __init__(self, recorder: RunRecorder, begin: Callable[[], None] | None) -> None:
         """`begin` sets up the run folder, if that was postponed until after the first step."""
-        self.attempt, self.begin = attempt, begin
+        self.recorder, self.begin = recorder, begin
 
     def on_step_end(self, run: Run) -> None:
-        if not self.attempt.has_stepped:
+        if not self.recorder.has_stepped:
             run.wait()
             if not run.state.tally.streak:  # A skipped update does not count.
-                self.attempt.has_stepped = True
+                self.recorder.has_stepped = True
                 if self.begin:
                     self.begin()
 

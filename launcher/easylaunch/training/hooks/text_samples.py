@@ -7,8 +7,8 @@ from easylaunch.build.model import build_compiler
 from easylaunch.context import Context
 from easylaunch.errors import ConfigError, Error, UsageError, first_line
 from easylaunch.generation.generator import Generator
-from easylaunch.generation.loading import context_of
 from easylaunch.generation.model import Model
+from easylaunch.generation.model_ref import context_of
 from easylaunch.generation.prompts import PromptDefaults
 from easylaunch.generation.settings import Sampling
 from easylaunch.schema.training import Samples
