@@ -23,7 +23,6 @@ from easylaunch.models.parts import can_cache, is_built_in
 from easylaunch.models.settings import Transformer
 from easylaunch.objectives.head import takes_segments
 
-_FEW_REPLIES = 8
 _MEMORY_ADVICE = "Lower eval.concurrent_replies or eval.max_length, which size the cache."
 
 
@@ -83,9 +82,6 @@ class LiveModel:
         replies = []
         generator.set_weights(self._decoding_weights())
         try:
-            # Many replies need almost every program. Processes that autotune together must compile in the same order.
-            if len(requests) > _FEW_REPLIES and self._context.hosts.count == 1:
-                generator.engine(slots).compile_all()
             with self._task("Generating", len(requests)) as advance:
                 for reply in Model(generator, slots, memory_advice=_MEMORY_ADVICE).replies_to(requests):
                     replies.append(reply)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -31,13 +32,27 @@ def decoding_copies(layout: Layout, replica_axes: tuple[str, ...]) -> dict[str, 
         is_matrix = name in BY_TOKEN or is_rounded(layout.members(name)[0], layout.member_rank(name))
         narrowed = dtype if is_matrix and jnp.dtype(dtype).itemsize < shape.dtype.itemsize else shape.dtype
         if is_stack or narrowed != shape.dtype or not sharding.is_equivalent_to(shape.sharding, shape.ndim):
-            copies[name] = functools.partial(converter(sharding), dtype=narrowed, by_layer=is_stack)
+            copies[name] = functools.partial(by_layer if is_stack else _converted, sharding=sharding, dtype=narrowed)
     return dict(copies)
 
 
-@functools.cache
-def converter(sharding: NamedSharding) -> Callable[..., Any]:
-    def convert(weight: Array, dtype: Any, by_layer: bool) -> Any:
-        return list(weight.astype(dtype)) if by_layer else weight.astype(dtype)
+def by_layer(stack: Array, sharding: NamedSharding, dtype: Any) -> list[Array]:
+    """One small program runs for each layer. A program with an output for each takes ten times as long to compile."""
+    layers = []
+    for index in range(len(stack)):
+        layers.append(_converter(sharding, dtype)(stack, np.int32(index)))
+        if sharding.mesh.devices.flat[0].platform == "cpu":  # A host that runs far ahead can deadlock CPU devices.
+            layers[-1].block_until_ready()
+    return layers
 
-    return jax.jit(convert, out_shardings=sharding, static_argnames=("dtype", "by_layer"))
+
+def _converted(weight: Array, sharding: NamedSharding, dtype: Any) -> Array:
+    return _converter(sharding, dtype)(weight, None)
+
+
+@functools.cache
+def _converter(sharding: NamedSharding, dtype: Any) -> Callable[[Array, Any], Array]:
+    def convert(weight: Array, index: Array | None) -> Array:
+        return (weight if index is None else weight[index]).astype(dtype)
+
+    return jax.jit(convert, out_shardings=sharding)

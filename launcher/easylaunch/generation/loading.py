@@ -153,7 +153,7 @@ def _weights(context: Context, checkpoint: CheckpointRef | None, by_layer: bool)
     from easylaunch.build.state import State
     from easylaunch.build.weights import load_weights
     from easylaunch.checkpoint.restore import restore_hooks
-    from easylaunch.generation.decoding_weights import converter
+    from easylaunch.generation import decoding_weights
     from easylaunch.hub.names import STACK
 
     layout = context.layout
@@ -163,5 +163,5 @@ def _weights(context: Context, checkpoint: CheckpointRef | None, by_layer: bool)
         return weights
     for name in [name for name in weights if name.startswith(STACK)]:
         sharding = NamedSharding(layout.mesh, PartitionSpec(*layout.shapes[name].sharding.spec[1:]))
-        weights[name] = jax.block_until_ready(converter(sharding)(weights[name], weights[name].dtype, by_layer=True))
+        weights[name] = jax.block_until_ready(decoding_weights.by_layer(weights[name], sharding, weights[name].dtype))
     return weights

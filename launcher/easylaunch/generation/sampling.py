@@ -105,15 +105,12 @@ def _pick(batch: dict[str, Array], seen: Array) -> tuple[Any, Array]:
     temperature, top_k, top_p, min_p, *penalties = batch["settings"].T[..., None]
     logits = penalized(raw, seen[slots], *penalties)
     most = min(MOST_LOGPROBS, raw.shape[1])
-    draws = temperature[:, 0] >= _MIN_TEMPERATURE
-
-    def drawn() -> Array:
+    tokens = logits.argmax(-1)
+    if "keys" in batch:
         odds = filtered(logits, temperature, top_k, top_p, min_p)
         keys = jax.random.wrap_key_data(batch["keys"], impl="threefry2x32")
-        found = jax.vmap(jax.random.categorical)(keys, jnp.log(odds))
-        return jnp.where(draws, found, logits.argmax(-1))
-
-    tokens = lax.cond(draws.any(), drawn, lambda: logits.argmax(-1))
+        drawn = jax.vmap(jax.random.categorical)(keys, jnp.log(odds))
+        tokens = jnp.where(temperature[:, 0] >= _MIN_TEMPERATURE, drawn, tokens)
     logprobs = jax.nn.log_softmax(raw)
     nothing = jnp.zeros((len(raw), most), jnp.float32), jnp.zeros((len(raw), most), jnp.int32)
     likeliest = lax.cond(batch["reports"], lambda: tuple(lax.top_k(logprobs, most)), lambda: nothing)
@@ -159,7 +156,8 @@ class Sampler:
 
     def __call__(self, logits: Array, rows: Sequence[tuple[int, Sampling, np.random.Generator]]) -> list[Pick]:
         """Samples a token for each (slot, settings, random generator) in `rows`. Further `logits` rows are padding."""
-        found, self._seen = self._pick(self._batch(logits, rows), self._seen)
+        draws = any(sampling.temperature >= _MIN_TEMPERATURE for _, sampling, _ in rows)
+        found, self._seen = self._pick(self._batch(logits, rows, draws), self._seen)
         return _picks(found, [sampling.logprobs or 0 for _, sampling, _ in rows])
 
     def compile_in(self, pool: Executor, rows: int, width: int) -> None:
@@ -168,10 +166,14 @@ class Sampler:
         def logits(rows: int) -> Any:
             return jax.ShapeDtypeStruct((rows, width), jnp.float32, sharding=self._replicated)
 
-        self._pick.compile_in(pool, self._batch(logits(rows), []), self._empty())
+        for draws in (True, False):
+            self._pick.compile_in(pool, self._batch(logits(rows), [], draws), self._empty())
         self._report.compile_in(pool, {"logits": logits(LOGITS_BLOCK), "tokens": np.zeros(LOGITS_BLOCK, np.int32)})
 
-    def _batch(self, logits: Array, rows: Sequence[tuple[int, Sampling, np.random.Generator]]) -> dict[str, Any]:
+    def _batch(
+        self, logits: Array, rows: Sequence[tuple[int, Sampling, np.random.Generator]], draws: bool
+    ) -> dict[str, Any]:
+        """A batch in which no row `draws` has no keys. Its program is then much quicker to compile."""
         slots = np.full(len(logits), self._slots, np.int32)
         keys = np.zeros((len(logits), 2), np.uint32)
         settings = np.tile(np.array([getattr(Sampling, name) for name in _SETTINGS], np.float32), (len(logits), 1))
@@ -180,7 +182,8 @@ class Sampler:
             keys[row] = rng.integers(2**32, size=2)
             settings[row] = [min(getattr(sampling, name), 1e30) for name in _SETTINGS]
         reports = np.bool_(any(sampling.logprobs for _, sampling, _ in rows))
-        return {"logits": logits, "slots": slots, "keys": keys, "settings": settings, "reports": reports}
+        batch = {"logits": logits, "slots": slots, "settings": settings, "reports": reports}
+        return batch | {"keys": keys} if draws else batch
 
     def report(self, blocks: Iterable[Any], tokens: Sequence[int], count: int) -> list[Pick]:
         """The log-probability of each of `tokens` by its row of the blocks of logits, with `count` of the likeliest."""
