@@ -20,7 +20,7 @@ from easylaunch.cli.process import GC_THRESHOLD
 from easylaunch.hardware.chips import hardware_named
 from easylaunch.parallel.settings import AXES
 from easylaunch.planning.aot_devices import aot_devices
-from easylaunch.planning.workload import widest_row
+from easylaunch.planning.tracing import widest_row
 from easylaunch.reporting.log import Log
 from easylaunch_kernels import attention, grouped_matmul
 

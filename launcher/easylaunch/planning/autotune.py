@@ -18,7 +18,8 @@ from easylaunch.planning.local_devices import limited, local_hardware
 from easylaunch.planning.memory import concurrent_replies, generation_memory
 from easylaunch.planning.search import Fixed, Option, search, stepped_down
 from easylaunch.planning.strategy import Strategy
-from easylaunch.planning.workload import Workload, is_built_in_decoder, workload_of
+from easylaunch.planning.tracing import is_built_in_decoder, workload_of
+from easylaunch.planning.workload import Workload
 from easylaunch.reporting.figures import size
 
 Choices = dict[str, Any]

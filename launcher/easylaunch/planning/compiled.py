@@ -20,7 +20,7 @@ from easylaunch.config.tree import with_value
 from easylaunch.context import Context
 from easylaunch.hardware.topology import arrange
 from easylaunch.parallel.settings import AXES
-from easylaunch.planning.workload import widest_row
+from easylaunch.planning.tracing import widest_row
 from easylaunch.reporting.log import Log
 from easylaunch.schema.config import Config
 

@@ -18,7 +18,8 @@ from easylaunch.planning.memory import Memory, concurrent_replies, generation_me
 from easylaunch.planning.remedies import remedies
 from easylaunch.planning.search import Fixed, Option, search, stepped_down
 from easylaunch.planning.speed import RANGE
-from easylaunch.planning.workload import Workload, trace_workload
+from easylaunch.planning.tracing import trace_workload
+from easylaunch.planning.workload import Workload
 from easylaunch.schema.config import Config
 
 _MOST_COMPILES = 4

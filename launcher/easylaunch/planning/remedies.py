@@ -7,7 +7,8 @@ from easylaunch.config.tree import with_value
 from easylaunch.hardware.chips import Hardware
 from easylaunch.optim.optimizers import Adafactor
 from easylaunch.planning.search import Fixed, fits_somehow, search
-from easylaunch.planning.workload import LAYERWISE_COPIES, Workload, trace_workload
+from easylaunch.planning.tracing import LAYERWISE_COPIES, trace_workload
+from easylaunch.planning.workload import Workload
 from easylaunch.schema.config import Config
 
 _MOST_DEVICES = 16384
