@@ -36,13 +36,14 @@ TEXT = " ".join(random.Random(0).choices(["alpha", "beta", "gamma", "delta", "pi
 
 
 LONGEST_FILES = (
-    "hosts/test_buckets", "jobs/test_tpu", "test_combinations", "hub/test_parity", "hosts/test_failures",
-    "kernels/test_compilers", "parallel/test_experts", "planning/test_compilers", "models/test_parts",
-    "models/test_experts", "hub/test_experts",
-    "hosts/test_invariance", "jobs/test_slurm", "config/test_reference", "hub/test_cases",
-    "parallel/test_invariance", "objectives/test_preference", "jobs/test_kubernetes", "jobs/test_local",
-    "training/test_checkpoints", "kernels/test_attention", "models/test_kinds", "training/test_kills",
-    "generation/test_parity", "generation/test_decoding", "models/test_vision", "jobs/test_ssh", "test_benchmarks",
+    "test_combinations", "hub/test_parity", "parallel/test_experts", "hosts/test_buckets", "jobs/test_tpu",
+    "hosts/test_failures", "hosts/test_invariance", "kernels/test_compilers", "objectives/test_grpo",
+    "config/test_reference", "jobs/test_slurm", "planning/test_compilers", "generation/test_parity",
+    "parallel/test_invariance", "hub/test_cases", "training/test_branches", "jobs/test_kubernetes",
+    "models/test_parts", "jobs/test_local", "training/test_checkpoints", "kernels/test_attention",
+    "models/test_mixed_layers", "objectives/test_preference", "objectives/test_distillation", "jobs/test_ssh",
+    "models/test_vision", "hub/test_multimodal", "training/test_kills", "test_docs", "generation/test_decoding",
+    "models/test_kinds", "generation/test_server", "test_benchmarks",
 )  # fmt: skip
 
 

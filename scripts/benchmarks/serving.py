@@ -1,4 +1,4 @@
-"""A server process: one client against eight, and its memory under a crowd."""
+"""A server process: its start, one client against eight, and its memory under a crowd."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -17,6 +18,7 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.decoding import MODEL, PROMPT
+from easylaunch.hub.files import ModelFiles
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -64,14 +66,18 @@ def _mixed(url: str, seed: int) -> str:
 def measure(rounds: int) -> None:
     command = [sys.executable, "-m", "easylaunch", "serve", MODEL, "--model.dtype=float32", "--port=0"]
     command += ["--context=1024", "--max-body=64kB"]
-    environment = os.environ | {"EASYLAUNCH_API_KEY": ""}
+    ModelFiles(MODEL, None).weights("model")  # The download is not timed.
     with contextlib.ExitStack() as stack:
+        cache = stack.enter_context(tempfile.TemporaryDirectory())
+        environment = os.environ | {"EASYLAUNCH_API_KEY": "", "EASYLAUNCH_CACHE": cache}
+        launched = time.perf_counter()
         process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment))
         stack.callback(process.terminate)
         url = next(process.stdout or iter("")).strip()
+        print(f"serving: listens after {time.perf_counter() - launched:.1f} s, with an empty compile cache")
         rates = [(_rate(url, 1), _rate(url, 8)) for _ in range(rounds)]
         one, eight, ratios = *map(median, zip(*rates, strict=True)), [b / a for a, b in rates]
-        print(f"serving: one client {one:.1f} tokens/s, eight {eight:.1f}")
+        print(f"one client {one:.1f} tokens/s, eight {eight:.1f}")
         print(f"ratio {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) in {rounds} rounds")
         for start in range(0, 600, 200):
             with ThreadPoolExecutor(32) as pool:

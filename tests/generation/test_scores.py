@@ -9,7 +9,7 @@ import pytest
 
 import easylaunch
 import tiny
-from easylaunch import ConfigError, RunError
+from easylaunch import ConfigError, RunError, UsageError
 from easylaunch.runs.ranking import usual_mode
 from local_tasks import by_lm_eval, metrics, of_each_kind, write_task
 
@@ -106,7 +106,7 @@ def test_a_task_drives_keep_best_and_early_stopping(cli):
 )
 def test_a_faulty_task_is_explained_before_training(settings, message):
     settings = {"output_type": "generate_until", "doc_to_text": "q", "doc_to_target": "q", **settings}
-    with pytest.raises(ConfigError, match=message):
+    with pytest.raises(UsageError, match=message):
         tiny.train(eval={"tasks": [write_task(".", "odd", [{"q": "a"}], **settings)], "max_length": 300})
     assert not Path("run").exists()
 

@@ -5,7 +5,6 @@ It also stops a run from resuming if its rows would now be tokenized differently
 
 import collections
 import contextlib
-import itertools
 import os
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,10 +14,9 @@ from easylaunch.context import Context
 from easylaunch.data.fields import Findings, folded, unused_notice
 from easylaunch.data.files import paths
 from easylaunch.data.settings import Files
-from easylaunch.data.streaming.shards import Position, Shard
+from easylaunch.data.streaming.samples import evenly_spaced, first_documents, once_if_on_hub
 from easylaunch.data.streaming.streams import Documents
 from easylaunch.data.text.tokenizer import any_of
-from easylaunch.distributed.once import once_per_job
 from easylaunch.errors import ConfigError, DataError, RunError
 
 ROW_RULES = 2
@@ -131,7 +129,7 @@ def check_special_tokens_in_stream(
     shards = paths.shards_of(settings, context, "data.eval_path" if settings.path is None else "data.path")
     is_local = all(os.path.isdir(shard.folder) for shard in shards[:1] + shards[-1:])
     most = _SAMPLED_LOCAL_FILES if is_local else _SAMPLED_REMOTE_FILES
-    sampled = shards[:: -(-len(shards) // most) or 1]
+    sampled = evenly_spaced(shards, most)
 
     def fault() -> str:
         audit = Audit(settings, context)
@@ -146,20 +144,8 @@ def check_special_tokens_in_stream(
             return str(error)
         return ""
 
-    names = [shard.name for shard in sampled]
-    is_limited = any(name.startswith("hf://") for name in names)  # The hub limits requests.
-    found = once_per_job(["special_tokens", names, repr(settings)], fault) if is_limited else fault()
-    if found:
+    if found := once_if_on_hub(["special_tokens", repr(settings)], sampled, fault):
         raise ConfigError(found)
-
-
-def first_documents(shard: Shard, columns: Sequence[str], count: int) -> Documents:
-    documents: Documents = []
-    with contextlib.suppress(DataError):
-        for _, record in itertools.islice(shard.read(columns, Position()), count):
-            if not isinstance(record, DataError):
-                documents.append((shard, record))
-    return documents
 
 
 class AuditLog:

@@ -17,7 +17,6 @@ from easylaunch.data.audit import (
     Audit,
     AuditLog,
     check_special_tokens_in_stream,
-    first_documents,
     rules_of,
 )
 from easylaunch.data.chat.examples import (
@@ -40,10 +39,10 @@ from easylaunch.data.rows import Data, Rows, held_out
 from easylaunch.data.settings import Chat, Examples, Labelled, Preference, Prompts, Unpaired
 from easylaunch.data.streaming.buffers import buffer_corpus
 from easylaunch.data.streaming.dataset import RunningCounts, buffered_sources, streamed_data
+from easylaunch.data.streaming.samples import evenly_spaced, first_documents, once_if_on_hub
 from easylaunch.data.streaming.streams import Documents
 from easylaunch.data.text.cache import Corpus, cached_corpus, in_memory
 from easylaunch.data.text.vocabulary import check_tokenizer
-from easylaunch.distributed.once import once_per_job
 from easylaunch.errors import DataError
 from easylaunch.models.settings.vision import VisionLanguage
 
@@ -213,7 +212,7 @@ def _sampled_length(settings: Examples, encoders: Encoders, context: Context) ->
     """Estimates seq_len from the first rows of a few files. Unless that is all the data, the longest is doubled."""
     key = "data.eval_path" if settings.path is None else "data.path"
     shards = paths.shards_of(settings, context, key)
-    sampled = shards[:: -(-len(shards) // _SAMPLED_FILES) or 1]
+    sampled = evenly_spaced(shards, _SAMPLED_FILES)
 
     def lengths(documents: Documents) -> list[int]:
         """A list with the longest usable example's length. Bad rows are left for the stream to report."""
@@ -233,10 +232,7 @@ def _sampled_length(settings: Examples, encoders: Encoders, context: Context) ->
         is_all = len(sampled) == len(shards) and all(len(sample) < each for sample in samples)
         return length_for(longest if is_all else 2 * longest, context.config.model)
 
-    names = [shard.name for shard in sampled]
-    if any(name.startswith("hf://") for name in names):  # The hub limits requests.
-        return once_per_job(["seq_len", names, repr(settings)], measure)
-    return measure()
+    return once_if_on_hub(["seq_len", repr(settings)], sampled, measure)
 
 
 def _length_limits(settings: Examples, seq_len: int, context: Context) -> str:
