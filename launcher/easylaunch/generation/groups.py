@@ -23,6 +23,7 @@ from easylaunch.generation.recomputed import Recomputed
 from easylaunch.generation.runner import Runner, SlotInput, Weights, bucket, padded_rows
 from easylaunch.generation.sampling import draw
 from easylaunch.generation.text import Detokenizer
+from easylaunch.hardware.usage import release_host_memory
 from easylaunch.models.layout import Layout
 from easylaunch.models.parts import can_cache
 from easylaunch.objectives.settings import OnPolicy
@@ -98,6 +99,7 @@ class GroupEngine:
                 on_token()
         finally:
             runner.set_weights(None)
+        release_host_memory()
         pairs = zip(prompts, groups, strict=True)
         return [ReplyGroup(prompt, list(map(self._reply, group))) for prompt, group in pairs]
 

@@ -1,6 +1,8 @@
-"""The devices' peak FLOP/s, and the peak memory use of the devices and the host."""
+"""The devices' peak FLOP/s, and the memory use of the devices and the host."""
 
+import ctypes
 import functools
+import platform
 import resource
 import sys
 import time
@@ -45,3 +47,9 @@ def _peak_bytes(stats: dict[str, int]) -> int:
 
 def peak_host_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def release_host_memory() -> None:
+    """Hands freed arrays of a CPU device back to the system. glibc keeps them, yet fits no large array among them."""
+    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
