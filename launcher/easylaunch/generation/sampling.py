@@ -145,6 +145,8 @@ class Sampler:
         self._begin = program(lambda row, seen: seen.at[row["slot"]].set(row["seen"]))
         self._slots, self._size = slots, size
         self._empty = partial(jnp.zeros, (slots, size), jnp.int32, device=replicated)
+        self._is_warm = False
+        """Whether the program that draws was compiled ahead. It then serves greedy batches too."""
         self.reset()
 
     def reset(self) -> None:
@@ -156,7 +158,7 @@ class Sampler:
 
     def __call__(self, logits: Array, rows: Sequence[tuple[int, Sampling, np.random.Generator]]) -> list[Pick]:
         """Samples a token for each (slot, settings, random generator) in `rows`. Further `logits` rows are padding."""
-        draws = any(sampling.temperature >= _MIN_TEMPERATURE for _, sampling, _ in rows)
+        draws = self._is_warm or any(sampling.temperature >= _MIN_TEMPERATURE for _, sampling, _ in rows)
         found, self._seen = self._pick(self._batch(logits, rows, draws), self._seen)
         return _picks(found, [sampling.logprobs or 0 for _, sampling, _ in rows])
 
@@ -166,8 +168,8 @@ class Sampler:
         def logits(rows: int) -> Any:
             return jax.ShapeDtypeStruct((rows, width), jnp.float32, sharding=self._replicated)
 
-        for draws in (True, False):
-            self._pick.compile_in(pool, self._batch(logits(rows), [], draws), self._empty())
+        self._is_warm = True
+        self._pick.compile_in(pool, self._batch(logits(rows), [], draws=True), self._empty())
         self._report.compile_in(pool, {"logits": logits(LOGITS_BLOCK), "tokens": np.zeros(LOGITS_BLOCK, np.int32)})
 
     def _batch(
