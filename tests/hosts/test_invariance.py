@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 
 import easylaunch
 import tiny
+from local_tasks import of_each_kind
 
 pytestmark = pytest.mark.slow
 
@@ -220,3 +221,16 @@ def test_one_process_and_two_draw_the_same_replies_and_a_kill_changes_no_bit(job
     Path("kill").touch()
     assert train("killed", 1)[0] == [-9] and train("killed", 1) == ([0], alone)
     tiny.assert_same_bits(tiny.stored("killed", 4), tiny.stored("one", 4))
+
+
+def test_two_processes_give_the_scores_of_one(train):
+    tasks = of_each_kind(".", lambda prompt: "?")
+    Path("judge.py").write_text("def total(completion_ids):\n    return [sum(ids) for ids in completion_ids]")
+    prompts = tiny.jsonl("prompts.jsonl", [{"prompt": "a" * length} for length in range(1, 4)])
+    settings = {"tasks": tasks, "max_length": 64, "metrics": ["judge.py:total"], "max_tokens": 4}
+    Path("scores.json").write_text(json.dumps({"eval": settings | {"prompts": prompts}}))
+    assert train("--config", "scores.json", "--train.steps", "2").wait() == [0, 0]
+    (logged,) = [line for line in tiny.lines() if "eval/words/acc" in line]
+    alone = {f"eval/{key}": value for key, value in easylaunch.evaluate("run").items()}
+    assert {"eval/reply/exact_match", "eval/prose/bits_per_byte", "eval/replies/total"} <= alone.keys()
+    assert {key: logged[key] for key in alone} == pytest.approx(alone, rel=1e-4)
