@@ -40,7 +40,7 @@ def start_backend() -> None:
             raise
         fault = f"JAX cannot start on the GPU ({first_line(error).split(' (you may')[0].split(' (set JAX')[0]})"
         raise UsageError(f"{fault}. {accelerator_advice('gpu')} {_CPU_ON_PURPOSE}") from error
-    asks_for_cpu = (jax.config.jax_platforms or "").split(",")[0] == "cpu"  # type: ignore[attr-defined]
+    asks_for_cpu = (jax.config.jax_platforms or "").split(",")[0] == "cpu"  # type: ignore[attr-defined, unused-ignore]
     if platform == "cpu" and not asks_for_cpu and (given := allocation()):
         fault = f"This job was given {given.platform.upper()}s by {given.source}, but JAX is on the CPU"
         raise UsageError(f"{fault}. {accelerator_advice(given.platform)} {_CPU_ON_PURPOSE}")

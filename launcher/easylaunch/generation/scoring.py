@@ -91,7 +91,8 @@ class Scorer:
         if not 0 < lengths.min() <= lengths.max() <= self._most_tokens:
             index = lengths.argmax() if lengths.min() else lengths.argmin()
             raise UsageError(f"{rendered[index].where} has {lengths[index]:,} tokens, which the model cannot score.")
-        width = bucket(int(max(lengths.max(), min(lengths.sum(), self._shortest_row))), self._most_tokens, least=128)
+        longest, total = int(lengths.max()), int(lengths.sum())
+        width = bucket(max(longest, min(total, self._shortest_row)), self._most_tokens, least=128)
         rows, size = pack(lengths, width), self._feed.batch_size
         for start in range(0, rows.max() + 1, size):
             members = [np.flatnonzero(rows == row) for row in range(start, start + size)]
@@ -118,7 +119,7 @@ def reward_model(context: Context, key: str, name: str, quantization: str | None
     def rewards(answered: Answered) -> np.ndarray:
         scores = scorer.rewards(answered)
         if not np.isfinite(scores).all():
-            where = answered[np.isfinite(scores).argmin()][0].where
+            where = answered[int(np.isfinite(scores).argmin())][0].where
             raise ConfigError(f"{key} gave a score that is not finite, on {where}. Try model.dtype float32.")
         return scores
 

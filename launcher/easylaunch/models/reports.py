@@ -126,8 +126,10 @@ def _values(name: str, kind: str, mean: np.ndarray) -> Iterator[tuple[str, Any, 
         yield "idle_experts", np.sum(load == 0), np.sum
     elif mean.ndim:
         yield from ((f"{name}/{index}", value, np.mean) for index, value in enumerate(mean))
+    elif kind == "loss":
+        yield name, mean, np.sum
     else:
-        yield name, mean, np.sum if kind == "loss" else np.mean
+        yield name, mean, np.mean
 
 
 def metrics(reports: Reports) -> dict[str, float]:

@@ -43,7 +43,7 @@ class GroupRelative:
         if settings.mask_truncated_completions:
             lengths = np.where([[reply.is_cut for reply in group.replies] for group in groups], 0, lengths)
         normalizers = {
-            "dapo": lengths.sum(),
+            "dapo": int(lengths.sum()),
             "grpo": lengths.size,
             "dr_grpo": sum(group.prompt.max_tokens * len(group.replies) for group in groups),
         }

@@ -251,7 +251,7 @@ def encoded_examples(settings: Examples, sources: list[Source], encoders: Encode
                 counts.update({note for side in sides for note in side.notes})
                 align_pair_masks(tokenized, where)
                 for (ids, mask), images in zip(tokenized, images_of_sides, strict=True):
-                    end = np.flatnonzero(mask)[-1] + 1  # What follows the last trained token changes nothing.
+                    end = int(np.flatnonzero(mask)[-1]) + 1  # What follows the last trained token changes nothing.
                     if encoders.image_tokens:
                         yield _with_image_tokens(Ids(where, ids, mask, images, record), end, encoders.image_tokens)
                     else:

@@ -75,9 +75,8 @@ def reply_batch(
     use are the first of each device, which leaves whole micro-batches of padding for the step to skip.
     """
     batch = blank_replies(rows, width)
-    trained = [
-        (groups[group].prompt, groups[group].replies[index]) for group, index in np.argwhere(assessment.is_trained)
-    ]
+    places = np.argwhere(assessment.is_trained).tolist()
+    trained = [(groups[group].prompt, groups[group].replies[index]) for group, index in places]
     if not trained:
         return batch
     advantages = assessment.advantages[assessment.is_trained]

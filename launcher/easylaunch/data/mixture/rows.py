@@ -184,7 +184,7 @@ def _covering(blanks: Mapping[str, dict[str, np.ndarray]]) -> dict[str, np.ndarr
         raise ConfigError(f"data.sources.{odd[0]} and {first} have rows of different kinds. Mix only one kind.")
     found: dict[str, np.ndarray] = {}
     for key, like in (pair for batch in blanks.values() for pair in batch.items()):
-        found[key] = np.zeros(np.maximum(like.shape, found.get(key, like).shape), like.dtype)
+        found[key] = np.zeros(np.maximum(like.shape, found.get(key, like).shape).tolist(), like.dtype)
     if "segments" in found:
         found["segments"] = np.zeros(found["inputs"].shape, np.int32)
     return found

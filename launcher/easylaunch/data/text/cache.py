@@ -204,7 +204,7 @@ def in_memory(items: Sequence[TextChunk | Ids], tokenizer: Tokenizer) -> Corpus:
     tokens[offsets[begins]] |= FIRST
     ids = tokens & ID
     tokenized = any(isinstance(item, TextChunk) for item in items)
-    largest = (int(ids.max()), items[np.searchsorted(ends, ids.argmax(), "right")].where) if len(ids) else (-1, "")
+    largest = (int(ids.max()), items[int(ends.searchsorted(ids.argmax(), "right"))].where) if len(ids) else (-1, "")
     starts = np.append(offsets[begins], len(tokens))
     document_images = [_pictures(item) for item in items]
     return Corpus(
