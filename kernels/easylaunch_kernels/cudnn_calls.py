@@ -4,6 +4,7 @@ These are the primitives under its `dot_product_attention`. That function gives 
 JAX 0.10 scales the keys' offsets by the queries' heads, which is wrong for grouped queries.
 """
 
+import inspect
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,10 @@ from jax import Array
 from jax._src.cudnn import fused_attention_stablehlo as private
 
 from easylaunch_kernels.scores import Scoring
+
+# A JAX that can modify scores needs to be told that we do not. One that cannot refuses those parameters.
+_TAKES_SCORE_MOD = "score_mod" in inspect.signature(private.dot_product_attention).parameters
+_NO_SCORE_MOD = {"score_mod_name": None, "score_mod_jaxpr": None} if _TAKES_SCORE_MOD else {}
 
 
 def _operands(q: Array, k: Array, v: Array, offsets: Array) -> list[Array]:
@@ -35,6 +40,7 @@ def _parameters(scoring: Scoring, length: int) -> dict[str, Any]:
         "mask_type": private.MaskType.PADDING_CAUSAL if scoring.causal else private.MaskType.PADDING,
         "layout": private.AttentionLayout.BTNH.value,
         "sliding_window_length": scoring.window if scoring.window and scoring.window < length else None,
+        **_NO_SCORE_MOD,
     }
 
 

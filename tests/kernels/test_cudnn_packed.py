@@ -115,8 +115,8 @@ def test_the_private_calls_lower_as_jaxs_own_function_does():
         "check_cudnn_version": mock.Mock(return_value=92900),
         "check_compute_capability": mock.Mock(return_value=True),
         # Left to the partitioner, the calls would not be in the text yet.
-        "_dot_product_attention_fwd_p_wrapper": mock.Mock(bind=private._dot_product_attention_fwd_impl),
-        "_dot_product_attention_bwd_p_wrapper": mock.Mock(bind=private._dot_product_attention_bwd_impl),
+        "_dot_product_attention_fwd_p_wrapper": mock.Mock(bind=private._dot_product_attention_fwd_p_wrapper.impl),
+        "_dot_product_attention_bwd_p_wrapper": mock.Mock(bind=private._dot_product_attention_bwd_p_wrapper.impl),
     }
     with mock.patch.multiple(private, **answers):
         expected = calls(theirs)
