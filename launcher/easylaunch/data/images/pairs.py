@@ -81,7 +81,7 @@ def _items(settings: ImagePairs, sources: list[Source], tokenizer: Tokenizer, au
         places, texts, pictures = zip(*batch, strict=True)
         encoded = tokenizer.encode(texts, settings.special_tokens == "parse")
         for where, ids, own in zip(places, encoded, all_checked(pictures), strict=True):
-            yield Ids(where, np.append(0, ids), np.zeros(len(ids) + 1, bool), own)
+            yield Ids(where, np.insert(ids, 0, 0), np.zeros(len(ids) + 1, bool), own)
     audit.check_special_tokens_in_file()
 
 
