@@ -91,7 +91,8 @@ def kernel(devices, **options):
 def _tpu_text(trace):
     """This needs no libtpu."""
     device = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("one",), abstract_device=device)):
+    mesh = jax.sharding.AbstractMesh((1,), ("one",), (jax.sharding.AxisType.Auto,), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(mesh):
         return trace().lower(lowering_platforms=("tpu",)).as_text()
 
 
