@@ -162,11 +162,16 @@ def computations(hlo):
     return [body.splitlines() for body in re.findall(r"(?ms)^(?:ENTRY )?%\S+ \([^\n]*\{\n(.*?)^\}", hlo)]
 
 
+def is_long_kernel(line):
+    """Attention, a matrix product (alone, or fused with the slicing of its operand), or SwiGLU on a micro-batch."""
+    return bool(re.search(r" custom-call\(|%dynamic_slice_fusion\S* = |= bf16\[4,2048,10944\]\S* fusion\(", line))
+
+
 def hidden_and_exposed(lines, kind):
-    """How many large collectives of this kind have a matrix product or an attention kernel within them, and not."""
+    """How many large collectives of this kind have a long kernel within them, and how many do not."""
     started, kernels, hidden = {}, 0, []
     for line in lines:
-        kernels += " custom-call(" in line
+        kernels += is_long_kernel(line)
         if start := re.match(rf"\s*%(\S+) = (.*) {kind}-start\(", line):
             sizes = [math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", start[2])]
             if max(sizes) >= 4096**2:
