@@ -18,30 +18,45 @@ from easylaunch.io.caches import cache_root
 
 
 @contextlib.contextmanager
-def persistent_cache() -> Iterator[None]:
+def _jax_settings(settings: dict[str, Any]) -> Iterator[None]:
+    """Changes JAX's settings within the block, for all threads."""
+
+    def apply(values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    before = {name: getattr(jax.config, name) for name in settings}
+    apply(settings)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+def persistent_cache() -> contextlib.AbstractContextManager[None]:
     """Enables JAX's compile cache within the block, unless the user has set one up or it cannot be written."""
     folder = cache_root() / "compiled"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    ours = {"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0.2}
-    theirs = {name: getattr(jax.config, name) for name in ours}
     # Only process 0 writes the cache. GPU processes autotune together, so if only one had a cache hit, the others would
     # wait for it.
     is_lopsided = jax.process_count() > 1 and jax.default_backend() == "gpu"
-    if theirs["jax_compilation_cache_dir"] or is_lopsided or not os.access(folder, os.W_OK):
-        yield
-        return
+    if jax.config.values["jax_compilation_cache_dir"] or is_lopsided or not os.access(folder, os.W_OK):
+        return contextlib.nullcontext()
+    return _jax_settings({"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0.2})
 
-    def apply(settings: dict[str, Any]) -> None:
-        for name, value in settings.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
 
-    apply(ours)
-    try:
-        yield
-    finally:
-        apply(theirs)
+def _identical_programs() -> contextlib.AbstractContextManager[None]:
+    """Makes the processes of a job compile identical programs, down to their metadata.
+
+    JAX 0.12 pairs up the processes' collectives by a fingerprint of the whole program, and they hang if it differs. So
+    programs hold no source locations, which depend on a host's paths and on the command that compiled a cached program.
+    The names of their operations stay, and a cached program is used only if those match too.
+    """
+    if jax.process_count() == 1:
+        return contextlib.nullcontext()
+    return _jax_settings({"jax_traceback_in_locations_limit": 0, "jax_compilation_cache_include_metadata_in_key": True})
 
 
 @dataclass(frozen=True)
@@ -131,7 +146,7 @@ def on_devices() -> Iterator[None]:
     """Wraps all JAX work: starts the back end, enables the compile cache and explains out-of-memory errors."""
     start_backend()
     try:
-        with persistent_cache():
+        with persistent_cache(), _identical_programs():
             yield
     except (RuntimeError, ValueError, MemoryError) as error:
         says_so = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
