@@ -59,12 +59,15 @@ def first_step(name, matmul="fp8", **sections):
 @pytest.mark.parametrize(("rank", "mesh"), [(0, {"data": 2, "tensor": 2}), (2, {"sequence": 2})])
 @pytest.mark.slow
 def test_a_step_is_near_float32s_and_nearer_still_on_another_mesh(rank, mesh, devices):
-    lora = {"rank": rank}
-    plain, alone = first_step("plain", "default", lora=lora), first_step("alone", lora=lora)
+    """A sum in another order now and then tips a number to the next FP8 value, which shows for that seed alone."""
+    lora, seeds = {"rank": rank}, range(5)
+    plain = first_step("plain", "default", lora=lora)
+    alone = np.array([first_step(f"alone-{seed}", lora=lora, seed=seed) for seed in seeds])
     devices(8)
-    spread = first_step("spread", lora=lora, mesh=mesh, model={"remat": "selective"}, train={"micro_batch_size": 1})
-    assert alone == pytest.approx(plain, rel=0.05) and alone != pytest.approx(plain, rel=1e-3)
-    assert spread == pytest.approx(alone, rel=1e-3)
+    layout = {"mesh": mesh, "model": {"remat": "selective"}, "train": {"micro_batch_size": 1}}
+    spread = np.array([first_step(f"spread-{seed}", lora=lora, seed=seed, **layout) for seed in seeds])
+    assert alone[0] == pytest.approx(plain, rel=0.05) and alone[0] != pytest.approx(plain, rel=1e-3)
+    assert np.median(np.abs(spread / alone - 1), axis=0).max() < 1e-4
 
 
 @pytest.mark.slow
