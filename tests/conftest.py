@@ -2,11 +2,13 @@ import os
 import random
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import hypothesis
 import jax
 import pytest
+from jax._src import compiler
 
 import easylaunch
 import tiny
@@ -65,6 +67,25 @@ def shared_cache(tmp_path_factory):
     for name, value in {"compilation_cache_dir": str(compiled), "persistent_cache_min_compile_time_secs": 0}.items():
         os.environ[f"JAX_{name.upper()}"] = str(value)
         jax.config.update(f"jax_{name}", value)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def recent_programs():
+    """Programs for several CPU devices are not cached on disk, so a test's second run takes them from memory."""
+    compile_anew, recent = compiler.compile_or_get_cached, {}
+
+    def compile_once(backend, module, devices, options, host_callbacks, *rest):
+        if devices.size == 1 or host_callbacks or backend.platform != "cpu":
+            return compile_anew(backend, module, devices, options, host_callbacks, *rest)
+        key = str(module), options.SerializeAsString(), tuple(devices.flat)
+        program = recent.pop(key, None) or compile_anew(backend, module, devices, options, host_callbacks, *rest)
+        recent[key] = program
+        for oldest in list(recent)[:-100]:
+            recent.pop(oldest, None)
+        return program
+
+    with mock.patch.object(compiler, "compile_or_get_cached", compile_once):
+        yield
 
 
 @pytest.fixture(autouse=True)

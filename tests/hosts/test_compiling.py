@@ -18,22 +18,20 @@ import tiny
 def write_program(run):
     mesh = run.context.mesh
     spread = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
-    total = jax.jit(jax.named_scope(sys.argv[2])(lambda x: x.sum()))
+    total = jax.jit(jax.named_scope("total")(lambda x: x.sum()))
     program = total.lower(jax.ShapeDtypeStruct((2,), "float32", sharding=spread)).compile()
-    pathlib.Path(f"{sys.argv[2]}-{run.context.hosts.index}.hlo").write_text(program.as_text())
+    pathlib.Path(f"{run.context.hosts.index}.hlo").write_text(program.as_text())
 
-tiny.train(sys.argv[2], train={"steps": 1}, hooks={"write": tiny.hook(on_step_end=write_program)})
+tiny.train(train={"steps": 1}, hooks={"write": tiny.hook(on_step_end=write_program)})
 assert jax.config.jax_traceback_in_locations_limit == 10
 """
 
 
-def test_all_processes_get_one_program_wherever_their_code_lies_and_whatever_is_cached(job):
+def test_all_processes_get_one_program_wherever_their_code_lies(job):
     for name in ("here.py", "there.py"):
         Path(name).write_text(SCRIPT)
-    # The second job differs only in a name. Its process 0 must not take the first job's program from the cache.
-    for scope in ("first", "second"):
-        arguments = Path(tiny.__file__).parent, scope
-        running = job(["here.py", *arguments], ["there.py", *arguments], JAX_TRACEBACK_IN_LOCATIONS_LIMIT="10").start()
-        assert running.wait() == [0, 0], running.said
-        one, other = (Path(f"{scope}-{index}.hlo").read_text() for index in (0, 1))
-        assert one == other and "all-reduce" in one and f"{scope}/reduce_sum" in one
+    tests = Path(tiny.__file__).parent
+    running = job(["here.py", tests], ["there.py", tests], JAX_TRACEBACK_IN_LOCATIONS_LIMIT="10").start()
+    assert running.wait() == [0, 0], running.said
+    one, other = (Path(f"{index}.hlo").read_text() for index in (0, 1))
+    assert one == other and "all-reduce" in one and "total/reduce_sum" in one

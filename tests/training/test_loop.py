@@ -11,6 +11,7 @@ import pytest
 
 import easylaunch
 import tiny
+from easylaunch.build.compiling import persistent_cache
 from easylaunch.objectives.next_token import next_token
 
 
@@ -160,6 +161,22 @@ def test_a_second_start_takes_the_step_from_the_compile_cache():
     assert sum(event.endswith("cache_hits") for event in events) >= 2 and not any(
         "cache_misses" in event for event in events
     )
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_only_a_single_cpu_device_uses_the_compile_cache(count, devices):
+    """On several, a step from the cache can deadlock."""
+    devices(count)
+    events = []
+
+    def listen(event, **_):
+        events.append(event)
+
+    jax.monitoring.register_event_listener(listen)
+    with persistent_cache():
+        jax.jit(lambda x: x + 1)(1.0)
+    jax.monitoring.unregister_event_listener(listen)
+    assert ("/jax/compilation_cache/compile_requests_use_cache" in events) == (count == 1)
 
 
 def test_json_progress_makes_all_of_standard_error_json(cli):

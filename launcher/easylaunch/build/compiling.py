@@ -35,7 +35,13 @@ def _jax_settings(settings: dict[str, Any]) -> Iterator[None]:
 
 
 def persistent_cache() -> contextlib.AbstractContextManager[None]:
-    """Enables JAX's compile cache within the block, unless the user has set one up or it cannot be written."""
+    """Enables JAX's compile cache within the block, unless the user has set one up or it cannot be written.
+
+    Several CPU devices use no cache at all. When XLA loads a CPU program, it no longer orders the collectives inside a
+    loop against those outside it, so two devices can wait for each other in different ones.
+    """
+    if jax.default_backend() == "cpu" and len(jax.devices()) > 1:
+        return _jax_settings({"jax_enable_compilation_cache": False})
     folder = cache_root() / "compiled"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
