@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -71,10 +72,15 @@ def measure(rounds: int) -> None:
         cache = stack.enter_context(tempfile.TemporaryDirectory())
         environment = os.environ | {"EASYLAUNCH_API_KEY": "", "EASYLAUNCH_CACHE": cache}
         launched = time.perf_counter()
-        process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment))
+        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        process = stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
         stack.callback(process.terminate)
-        url = next(process.stdout or iter("")).strip()
-        print(f"serving: listens after {time.perf_counter() - launched:.1f} s, with an empty compile cache")
+        lines = process.stdout or iter("")
+        next(line for line in lines if line.startswith("Compiling"))
+        loaded = time.perf_counter()
+        url = next(line for line in lines if line.startswith("http")).strip()
+        print(f"serving: loads in {loaded - launched:.1f} s, and warms up in {time.perf_counter() - loaded:.1f} s")
+        threading.Thread(target=sys.stderr.writelines, args=[lines], daemon=True).start()
         rates = [(_rate(url, 1), _rate(url, 8)) for _ in range(rounds)]
         one, eight, ratios = *map(median, zip(*rates, strict=True)), [b / a for a, b in rates]
         print(f"one client {one:.1f} tokens/s, eight {eight:.1f}")

@@ -24,9 +24,9 @@ PROMPTS = [np.random.default_rng(length).integers(256, size=length).tolist() for
 
 
 def whole_logprobs(sequences, run=None, **sections):
-    """Of the ids that the tokenizer has, after each token."""
+    """Of the ids that the tokenizer has, after each token. The softmax is over the whole, padded vocabulary."""
     ids = np.array([np.pad(one, (0, max(map(len, sequences)) - len(one))) for one in sequences])
-    return np.asarray(jax.nn.log_softmax(our_logits(run, ids, **sections)[..., : Bytes.size]))
+    return np.asarray(jax.nn.log_softmax(our_logits(run, ids, **sections))[..., : Bytes.size])
 
 
 def assert_greedy(prompts, replies, run=None, **sections):

@@ -144,6 +144,9 @@ def test_echo_gives_the_prompts_logprobs(server, llama):
     assert "".join(one.text for one in chunks) == longer.text
     assert [token for one in chunks for token in one.logprobs.tokens] == longer.logprobs.tokens
     assert len(longer.logprobs.tokens) == len(ids) + 3 and server.metric("compiles_total") == 0
+    with torch.no_grad():
+        after_prompt = model(ids[None]).logits[0, -1].log_softmax(-1)
+    assert longer.logprobs.token_logprobs[-3] == pytest.approx(after_prompt.max().item(), abs=1e-4)
 
 
 def test_a_tool_round_trip(cli, monkeypatch):

@@ -17,7 +17,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from easylaunch.build.compiling import Compiler, Program
-from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, bucket, padded_rows
+from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, padded_rows
 from easylaunch.hub.names import STACK
 from easylaunch.models.language import CacheSpec, DecodeBatch, LayerCache
 from easylaunch.models.layout import Layout, shardings
@@ -137,7 +137,7 @@ class Cached:
     def _padded_batch(self, slot_inputs: Sequence[SlotInput]) -> dict[str, Any]:
         length = max(one.end - one.start for one in slot_inputs)
         rows, places = padded_rows([one.slot for one in slot_inputs], self._slots, self._replicas)
-        columns = 1 if length == 1 else bucket(length, self.chunk, least=16)
+        columns = 1 if length == 1 else _prefill_width(length, self.chunk)
         batch: dict[str, Any] = {
             "x": np.zeros((rows, columns), np.int32),
             "positions": np.full((rows, columns), -1, np.int32),
@@ -166,7 +166,8 @@ class Cached:
             yield self._head({"x": block}, self._other_weights)
 
     def compile_in(self, pool: Executor, rows: int, length: int) -> int:
-        batch, per_layer_inputs = self._embedded([SlotInput(slot, [0] * length, 0, length) for slot in range(rows)])
+        tokens = self._token_batch([SlotInput(slot, [0] * length, 0, length) for slot in range(rows)])
+        batch, per_layer_inputs = self._embed.compile_in(pool, tokens, self._other_weights)
         x = batch["x"]
         if length > 1:
             self._last_token.compile_in(pool, batch)
@@ -178,13 +179,14 @@ class Cached:
         last = jax.ShapeDtypeStruct((len(x), 1, x.shape[2]), x.dtype, sharding=x.sharding)
         return int(self._head.compile_in(pool, {"x": last}, self._other_weights).shape[-1])
 
-    def _embedded(self, slot_inputs: Sequence[SlotInput]) -> Any:
+    def _token_batch(self, slot_inputs: Sequence[SlotInput]) -> dict[str, Any]:
+        """The input of the embedding. The first call also allocates the cache."""
         batch = self._padded_batch(slot_inputs)
         if not self._caches:
             self._caches = {owner: self._empty_cache(self._layer_types[owner]) for owner in set(self._cache_owners)}
         if self._images:
             batch |= self._images(slot_inputs, batch["x"].shape)
-        return self._embed(batch, self._other_weights)
+        return batch
 
     def _layer_arguments(self, index: int, batch: dict[str, Array], per_layer_inputs: list[Array] | None) -> Any:
         if per_layer_inputs:
@@ -193,7 +195,7 @@ class Cached:
 
     def _run_body(self, slot_inputs: Sequence[SlotInput]) -> dict[str, Array]:
         """Returns the batch, with the last layer's output as "x"."""
-        batch, per_layer_inputs = self._embedded(slot_inputs)
+        batch, per_layer_inputs = self._embed(self._token_batch(slot_inputs), self._other_weights)
         compiled = {}
         for index, (layer_type, owner) in enumerate(zip(self._layer_types, self._cache_owners, strict=True)):
             arguments = self._layer_arguments(index, batch, per_layer_inputs)
@@ -215,6 +217,14 @@ class Cached:
         programs = (one for program in (self._head, *self._layers.values()) for one in program.compiled.values())
         scratch = max(one.memory_analysis().temp_size_in_bytes for one in programs)
         return int(scratch + sum(one.addressable_shards[0].data.nbytes for one in arrays))
+
+
+def _prefill_width(length: int, chunk: int) -> int:
+    """Rounds up to 32, 128, 512 and so on. Only a prompt's last chunk is padded, and each width needs compiling."""
+    width = 32
+    while width < length:
+        width *= 4
+    return min(width, chunk)
 
 
 def _last_token(batch: dict[str, Array]) -> Array:

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import os
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from easylaunch.errors import Error
 from easylaunch.generation.reply_parser import ReplyParser
-from easylaunch.generation.runner import Runner, SlotInput, Weights, bucket
+from easylaunch.generation.runner import Runner, SlotInput, Weights, bucket, row_bucket
 from easylaunch.generation.sampling import Pick, Sampler
 from easylaunch.generation.settings import Sampling
 from easylaunch.generation.text import Finish, ReplyToken, StreamDecoder
@@ -81,11 +82,11 @@ class Engine:
     def compile_all(self) -> None:
         """Compiles every program that any mix of requests can need, on all cores."""
         runner = self.runner
-        with ThreadPoolExecutor(thread_name_prefix="compile") as pool:
-            for rows in {bucket(count + 1, self.slots) for count in range(self.slots)}:
-                self._sampler.compile_in(pool, rows, runner.compile_in(pool, rows, 1))
+        with ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="compile") as pool:
             for length in {bucket(count + 1, runner.chunk) for count in range(1, runner.chunk)}:
                 runner.compile_in(pool, 1, length)
+            for rows in {row_bucket(count + 1, self.slots) for count in range(self.slots)}:
+                self._sampler.compile_in(pool, rows, runner.compile_in(pool, rows, 1))
 
     def remove(self, requests: Iterable[Request]) -> None:
         gone = set(requests)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from easylaunch.build.compiling import Compiler, Program
-from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, bucket
+from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, bucket, row_bucket
 from easylaunch.models.layout import Layout
 from easylaunch.objectives.head import logits_at
 
@@ -33,7 +33,7 @@ class Recomputed:
 
     def __call__(self, slot_inputs: Sequence[SlotInput]) -> Any:
         logits = [self._logits(ids[:end], np.int32(end - 1)) for _, ids, _, end, _ in slot_inputs]
-        return np.pad(np.concatenate(logits), [(0, bucket(len(slot_inputs), self._slots) - len(slot_inputs)), (0, 0)])
+        return np.pad(np.concatenate(logits), [(0, row_bucket(len(logits), self._slots) - len(logits)), (0, 0)])
 
     def all_logits(self, slot_input: SlotInput) -> Iterator[Any]:
         _, ids, start, end, _ = slot_input

@@ -56,6 +56,11 @@ def bucket(size: int, most: int, least: int = 1) -> int:
     return min(max(1 << (size - 1).bit_length(), least), most)
 
 
+def row_bucket(rows: int, most: int) -> int:
+    """The size of a decoding batch. Four rows take no longer than two, since both wait for the weights to be read."""
+    return 1 if rows == 1 else bucket(rows, most, least=4)
+
+
 def padded_rows(slots: Sequence[int], slots_each: int, replicas: int) -> tuple[int, np.ndarray]:
     """The size of a batch for these slots, and the row of each. Every replica has an equal part of the batch.
 
@@ -63,6 +68,6 @@ def padded_rows(slots: Sequence[int], slots_each: int, replicas: int) -> tuple[i
     """
     owners = np.asarray(slots) // slots_each
     counts = np.bincount(owners, minlength=replicas)
-    each = bucket(int(counts.max()), slots_each)
+    each = row_bucket(int(counts.max()), slots_each)
     ranks = np.argsort(np.argsort(owners, kind="stable")) - (np.cumsum(counts) - counts)[owners]
     return replicas * each, owners * each + ranks

@@ -23,7 +23,10 @@ _BLOCK = 256
 class Pick(NamedTuple):
     token: int
     logprob: float
-    """The token's raw log-probability, before penalties, temperature and filters."""
+    """The token's raw log-probability, before penalties, temperature and filters.
+
+    Its softmax includes any padding of the vocabulary, as the loss's and transformers' do.
+    """
     likeliest: list[tuple[int, float]]
 
 
@@ -54,7 +57,7 @@ def _largest_until(odds: Array, weights: Array, enough: Array) -> Array:
         return jnp.where(jnp.where(bits >= trial, weights, 0).sum(-1, keepdims=True) >= enough, trial, cut)
 
     cut = lax.fori_loop(0, 30, refine, jnp.zeros_like(bits[:, :1]))
-    return jnp.where(bits >= jnp.minimum(cut, bits.max(-1, keepdims=True)), odds, 0)
+    return jnp.where((bits >= cut) | (odds == odds.max(-1, keepdims=True)), odds, 0)
 
 
 def filtered(logits: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array) -> Array:
@@ -75,25 +78,34 @@ def filtered(logits: Array, temperature: Array, top_k: Array, top_p: Array, min_
     return jnp.where(odds >= min_p, odds, 0)
 
 
+def _block_count(size: int) -> int:
+    return -(-size // _BLOCK)
+
+
+def _gumbel_max(odds: Array, noise: Array) -> Array:
+    """Samples an id for each row. `noise` is Gumbel noise: a number for each block, then one for each id of a block.
+
+    It draws a block of the vocabulary and then an id within it, which takes far fewer random numbers than one for each
+    id. Unlike a search in the cumulative sums, it almost never changes its result over a rounding error in the logits.
+    """
+    blocks = jnp.pad(odds, ((0, 0), (0, -odds.shape[1] % _BLOCK))).reshape(len(odds), -1, _BLOCK)
+    block = jnp.argmax(jnp.log(blocks.sum(-1)) + noise[:, :-_BLOCK], -1)
+    return block * _BLOCK + jnp.argmax(jnp.log(blocks[jnp.arange(len(odds)), block]) + noise[:, -_BLOCK:], -1)
+
+
 def draw(
     logits: Array, keys: Array, positions: Array, size: int, temperature: float, top_k: int, top_p: float, min_p: float
 ) -> tuple[Array, Array, Array]:
-    """Samples an id below `size` for each row. Returns the ids, their tempered log-probabilities, and the entropies.
-
-    It draws a block of the vocabulary and then an id within it, which takes far fewer random numbers than one for each
-    id. Both draws are by Gumbel noise, so a rounding error in the logits almost never changes the result.
-    """
+    """Samples an id below `size` for each row. Returns the ids, their tempered log-probabilities, and the entropies."""
     odds = filtered(logits[:, :size], *(jnp.array([[one]]) for one in (temperature, top_k, top_p, min_p)))
-    blocks = jnp.pad(odds, ((0, 0), (0, -odds.shape[1] % _BLOCK))).reshape(len(odds), -1, _BLOCK)
 
-    def one_row(key: Array, position: Array, blocks: Array) -> Array:
+    def noise(key: Array, position: Array) -> Array:
         first, second = jax.random.split(
             jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
         )
-        block = jax.random.categorical(first, jnp.log(blocks.sum(-1)))
-        return block * _BLOCK + jax.random.categorical(second, jnp.log(blocks[block]))
+        return jnp.concatenate([jax.random.gumbel(first, (_block_count(size),)), jax.random.gumbel(second, (_BLOCK,))])
 
-    tokens = jax.vmap(one_row)(keys, positions, blocks)
+    tokens = _gumbel_max(odds, jax.vmap(noise)(keys, positions))
     log_probs = jax.nn.log_softmax(logits / temperature)
     entropies = -jnp.sum(jnp.exp(log_probs) * log_probs, -1)
     return tokens, jnp.take_along_axis(log_probs, tokens[:, None], 1)[:, 0], entropies
@@ -106,12 +118,10 @@ def _pick(batch: dict[str, Array], seen: Array) -> tuple[Any, Array]:
     logits = penalized(raw, seen[slots], *penalties)
     most = min(MOST_LOGPROBS, raw.shape[1])
     tokens = logits.argmax(-1)
-    if "keys" in batch:
-        odds = filtered(logits, temperature, top_k, top_p, min_p)
-        keys = jax.random.wrap_key_data(batch["keys"], impl="threefry2x32")
-        drawn = jax.vmap(jax.random.categorical)(keys, jnp.log(odds))
+    if "noise" in batch:
+        drawn = _gumbel_max(filtered(logits, temperature, top_k, top_p, min_p), batch["noise"])
         tokens = jnp.where(temperature[:, 0] >= _MIN_TEMPERATURE, drawn, tokens)
-    logprobs = jax.nn.log_softmax(raw)
+    logprobs = jax.nn.log_softmax(batch["logits"])[:, : seen.shape[1]]
     nothing = jnp.zeros((len(raw), most), jnp.float32), jnp.zeros((len(raw), most), jnp.int32)
     likeliest = lax.cond(batch["reports"], lambda: tuple(lax.top_k(logprobs, most)), lambda: nothing)
     token_logprobs = jnp.take_along_axis(logprobs, tokens[:, None], 1)[:, 0]
@@ -119,7 +129,6 @@ def _pick(batch: dict[str, Array], seen: Array) -> tuple[Any, Array]:
 
 
 def _report(batch: dict[str, Array], size: int) -> Any:
-    """The softmax includes any padding of the vocabulary, as the loss and lm-eval's own back end do."""
     logprobs = jax.nn.log_softmax(batch["logits"])
     token_logprobs = jnp.take_along_axis(logprobs, batch["tokens"][:, None], 1)[:, 0]
     return batch["tokens"], token_logprobs, *lax.top_k(logprobs[:, :size], min(MOST_LOGPROBS, size))
@@ -153,8 +162,10 @@ class Sampler:
         self._seen: Array | None = None
 
     def begin(self, slot: int, prompt: Sequence[int]) -> None:
-        row = {"slot": np.int32(slot), "seen": seen_in(prompt, self._size)}
-        self._seen = self._begin(row, self._empty() if self._seen is None else self._seen)
+        self._seen = self._begin(self._row(slot, prompt), self._empty() if self._seen is None else self._seen)
+
+    def _row(self, slot: int, prompt: Sequence[int]) -> dict[str, Any]:
+        return {"slot": np.int32(slot), "seen": seen_in(prompt, self._size)}
 
     def __call__(self, logits: Array, rows: Sequence[tuple[int, Sampling, np.random.Generator]]) -> list[Pick]:
         """Samples a token for each (slot, settings, random generator) in `rows`. Further `logits` rows are padding."""
@@ -170,22 +181,24 @@ class Sampler:
 
         self._is_warm = True
         self._pick.compile_in(pool, self._batch(logits(rows), [], draws=True), self._empty())
+        self._begin.compile_in(pool, self._row(0, [0]), self._empty())
         self._report.compile_in(pool, {"logits": logits(LOGITS_BLOCK), "tokens": np.zeros(LOGITS_BLOCK, np.int32)})
 
     def _batch(
         self, logits: Array, rows: Sequence[tuple[int, Sampling, np.random.Generator]], draws: bool
     ) -> dict[str, Any]:
-        """A batch in which no row `draws` has no keys. Its program is then much quicker to compile."""
+        """A batch in which no row `draws` has no noise. Its program is then much quicker to compile."""
         slots = np.full(len(logits), self._slots, np.int32)
-        keys = np.zeros((len(logits), 2), np.uint32)
+        exponentials = np.ones((len(logits), _block_count(self._size) + _BLOCK), np.float32)
         settings = np.tile(np.array([getattr(Sampling, name) for name in _SETTINGS], np.float32), (len(logits), 1))
         for row, (slot, sampling, rng) in enumerate(rows):
             slots[row] = slot
-            keys[row] = rng.integers(2**32, size=2)
+            if sampling.temperature >= _MIN_TEMPERATURE:
+                rng.standard_exponential(dtype=np.float32, out=exponentials[row])
             settings[row] = [min(getattr(sampling, name), 1e30) for name in _SETTINGS]
         reports = np.bool_(any(sampling.logprobs for _, sampling, _ in rows))
         batch = {"logits": logits, "slots": slots, "settings": settings, "reports": reports}
-        return batch | {"keys": keys} if draws else batch
+        return batch | {"noise": -np.log(np.maximum(exponentials, 1e-30))} if draws else batch
 
     def report(self, blocks: Iterable[Any], tokens: Sequence[int], count: int) -> list[Pick]:
         """The log-probability of each of `tokens` by its row of the blocks of logits, with `count` of the likeliest."""
