@@ -12,26 +12,20 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from easylaunch.build.clock import Clock
-from easylaunch.distributed.backend import start_backend
+from easylaunch.distributed.backend import jax_settings, start_backend
 from easylaunch.errors import TrainingError
 from easylaunch.io.caches import cache_root
 
 
 @contextlib.contextmanager
-def _jax_settings(settings: dict[str, Any]) -> Iterator[None]:
-    """Changes JAX's settings within the block, for all threads."""
-
-    def apply(values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            jax.config.update(name, value)
+def _cache_settings(settings: dict[str, Any]) -> Iterator[None]:
+    """The compile cache reads its settings only once, so it is reset when they change."""
+    with jax_settings(settings):
         compilation_cache.reset_cache()
-
-    before = {name: getattr(jax.config, name) for name in settings}
-    apply(settings)
-    try:
-        yield
-    finally:
-        apply(before)
+        try:
+            yield
+        finally:
+            compilation_cache.reset_cache()
 
 
 def persistent_cache() -> contextlib.AbstractContextManager[None]:
@@ -41,7 +35,7 @@ def persistent_cache() -> contextlib.AbstractContextManager[None]:
     loop against those outside it, so two devices can wait for each other in different ones.
     """
     if jax.default_backend() == "cpu" and len(jax.devices()) > 1:
-        return _jax_settings({"jax_enable_compilation_cache": False})
+        return _cache_settings({"jax_enable_compilation_cache": False})
     folder = cache_root() / "compiled"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
@@ -50,7 +44,8 @@ def persistent_cache() -> contextlib.AbstractContextManager[None]:
     is_lopsided = jax.process_count() > 1 and jax.default_backend() == "gpu"
     if jax.config.values["jax_compilation_cache_dir"] or is_lopsided or not os.access(folder, os.W_OK):
         return contextlib.nullcontext()
-    return _jax_settings({"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0.2})
+    settings = {"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0.2}
+    return _cache_settings(settings)
 
 
 def _identical_programs() -> contextlib.AbstractContextManager[None]:
@@ -62,7 +57,7 @@ def _identical_programs() -> contextlib.AbstractContextManager[None]:
     """
     if jax.process_count() == 1:
         return contextlib.nullcontext()
-    return _jax_settings({"jax_traceback_in_locations_limit": 0, "jax_compilation_cache_include_metadata_in_key": True})
+    return jax_settings({"jax_traceback_in_locations_limit": 0, "jax_compilation_cache_include_metadata_in_key": True})
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,25 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from easylaunch.errors import UsageError, first_line
 from easylaunch.hardware.machine import accelerator_advice, allocation
 
 _CPU_ON_PURPOSE = "To run on the CPU anyway, set JAX_PLATFORMS=cpu."
+
+
+@contextlib.contextmanager
+def jax_settings(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Changes JAX's settings within the block, for all threads."""
+    import jax
+
+    with contextlib.ExitStack() as restore:
+        for name, value in settings.items():
+            restore.callback(jax.config.update, name, jax.config.values[name])
+            jax.config.update(name, value)
+        yield
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from easylaunch.config.units import seconds
+from easylaunch.distributed.backend import jax_settings
 from easylaunch.distributed.loopback import loopback_host
 from easylaunch.distributed.membership import Membership
 from easylaunch.distributed.settings import Distributed
@@ -76,10 +77,6 @@ def join(member: Membership, settings: Distributed, report: Callable[[str], None
     joined: Future[None] = Future()
 
     def initialize() -> None:
-        # JAX's own handler would swallow SIGTERM, and its warning about proxies does not apply.
-        previous = {name: jax.config.values[name] for name in ("jax_enable_preemption_service", "jax_check_proxy_envs")}
-        for name in previous:
-            jax.config.update(name, False)
         try:
             jax.distributed.initialize(
                 member.coordinator,
@@ -95,12 +92,10 @@ def join(member: Membership, settings: Distributed, report: Callable[[str], None
             joined.set_result(None)
         except Exception as error:
             joined.set_exception(error)
-        finally:
-            for name, value in previous.items():
-                jax.config.update(name, value)
 
     stuck.set()
-    with without_grpc_proxy():
+    # JAX's own handler would swallow SIGTERM, and its warning about proxies does not apply.
+    with without_grpc_proxy(), jax_settings({"jax_enable_preemption_service": False, "jax_check_proxy_envs": False}):
         thread = threading.Thread(target=initialize, name="joining", daemon=True)
         thread.start()
         thread.join(max(deadline - time.monotonic(), 5))
