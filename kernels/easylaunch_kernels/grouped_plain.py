@@ -20,15 +20,19 @@ AddTile = Callable[[Array, Array, Array, Array], Array]
 """`add_tile(result, group, first, is_own)`. The tile's rows start at `first`, and `is_own` marks the group's."""
 
 
-def _heights(rows: int, groups: int) -> list[int]:
-    """Multiples of about a quarter of the mean group. Few rows get one height, since each takes time to compile."""
-    if (half := tile_size(rows, groups, 1, 256)) < 32:
+def _heights(rows: int, groups: int, matrix_size: int) -> list[int]:
+    """Multiples of about a quarter of the mean group.
+
+    Each height takes time to compile. With few rows or a small matrix there is little work to save, so they get one.
+    """
+    half = tile_size(rows, groups, 1, 256)
+    if half < 32 or matrix_size < 64 * 64:
         return [half]
     return [height for height in range(half // 2, 3 * half + 1, half // 2) if height <= rows]
 
 
-def _over_tiles(add_tile: AddTile, result: Array, sizes: Array, rows: int) -> Array:
-    heights = _heights(rows, len(sizes))
+def _over_tiles(add_tile: AddTile, result: Array, sizes: Array, rows: int, matrix_size: int) -> Array:
+    heights = _heights(rows, len(sizes), matrix_size)
     tiles = tiles_of(sizes, rows, heights[-1])
     # A tile takes the lowest height that holds it. Tiles that are not used sort last.
     used = jnp.arange(len(tiles.starts)) < tiles.used
@@ -56,7 +60,8 @@ def product(x: Array, weights: Array, sizes: Array, call: "Call", is_backward: b
         block = _dot(rows, weights[group], (1, 0 if is_backward else 1), call)
         return lax.dynamic_update_slice_in_dim(out, jnp.where(is_own, block.astype(call.dtype), earlier), first, 0)
 
-    return _over_tiles(add_tile, jnp.zeros((len(x), weights.shape[2 if is_backward else 1]), call.dtype), sizes, len(x))
+    zeros = jnp.zeros((len(x), weights.shape[2 if is_backward else 1]), call.dtype)
+    return _over_tiles(add_tile, zeros, sizes, len(x), weights.shape[1] * weights.shape[2])
 
 
 def weight_gradient(x: Array, d_out: Array, sizes: Array, call: "Call") -> Array:
@@ -65,4 +70,4 @@ def weight_gradient(x: Array, d_out: Array, sizes: Array, call: "Call") -> Array
         return lax.dynamic_update_index_in_dim(total, total[group] + _dot(left, right, (0, 0), call), group, 0)
 
     zeros = jnp.zeros((len(sizes), d_out.shape[1], x.shape[1]), jnp.float32)
-    return _over_tiles(add_tile, zeros, sizes, len(x)).astype(call.dtype)
+    return _over_tiles(add_tile, zeros, sizes, len(x), d_out.shape[1] * x.shape[1]).astype(call.dtype)

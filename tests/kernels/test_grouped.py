@@ -27,16 +27,26 @@ def arrays(rows=70, inputs=37, outputs=66, groups=5):
     return [chance.normal(size=one).astype("f") for one in ((rows, inputs), (groups, outputs, inputs), (rows, outputs))]
 
 
-@pytest.mark.parametrize("backend", grouped.BACKENDS)
-def test_both_passes_match_a_loop_for_any_sizes(backend):
-    run, (x, weights, d_out) = both_passes(backend=backend, interpret=True), arrays()
-    for sizes in map(np.array, SIZES.values()):
+def assert_matches_a_loop(run, x, weights, d_out, every_sizes):
+    for sizes in map(np.array, every_sizes):
         expected = [np.zeros_like(one) for one in (d_out, x, weights)]
         for row, group in enumerate(np.repeat(range(5), sizes)):
             expected[0][row], expected[1][row] = weights[group] @ x[row], d_out[row] @ weights[group]
             expected[2][group] += np.outer(d_out[row], x[row])
         for ours, theirs in zip(run(x, weights, d_out, sizes), expected, strict=True):
             np.testing.assert_allclose(ours, theirs, atol=2e-5)
+
+
+@pytest.mark.parametrize("backend", grouped.BACKENDS)
+def test_both_passes_match_a_loop_for_any_sizes(backend):
+    assert_matches_a_loop(both_passes(backend=backend, interpret=True), *arrays(), SIZES.values())
+
+
+def test_tiles_of_several_heights_match_a_loop():
+    assert grouped_plain._heights(330, 5, 64 * 66) == [16, 32, 48, 64, 80, 96]
+    x, weights, d_out = (one / 4 for one in arrays(rows=330, inputs=64))
+    every_sizes = [1, 17, 48, 49, 80], [0, 96, 97, 0, 137], [0, 0, 330, 0, 0], [0] * 5
+    assert_matches_a_loop(both_passes(backend="plain"), x, weights, d_out, every_sizes)
 
 
 @pytest.mark.parametrize("backend", ["plain", pytest.param("pallas", marks=pytest.mark.slow)])
@@ -68,13 +78,13 @@ def test_the_flops_that_run_grow_by_under_30_percent_from_8_groups_to_64(monkeyp
     rows, flops, on_gpu = 8192, {}, {}
     for groups in (8, 64):
         sizes = np.bincount(np.random.default_rng(0).integers(groups, size=rows))
-        jax.block_until_ready(both_passes()(*arrays(rows, 4, 6, groups), sizes))
+        jax.block_until_ready(both_passes()(*arrays(rows, 64, 64, groups), sizes))
         jax.effects_barrier()
         flops[groups] = sum(done)
         done.clear()
         tile = tile_size(rows, groups, 32, 128)
         on_gpu[groups] = int(tiles_of(jnp.array(sizes), rows, tile).used) * tile
-    assert 3 * 2 * rows * 4 * 6 <= flops[8] and flops[64] < 1.3 * flops[8] and on_gpu[64] < 1.3 * on_gpu[8]
+    assert 3 * 2 * rows * 64 * 64 <= flops[8] and flops[64] < 1.3 * flops[8] and on_gpu[64] < 1.3 * on_gpu[8]
 
 
 def test_a_back_end_that_does_not_suit_is_refused():
