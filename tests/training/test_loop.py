@@ -11,7 +11,7 @@ import pytest
 
 import easylaunch
 import tiny
-from easylaunch.build.compiling import persistent_cache
+from easylaunch.build.compiling import on_devices, persistent_cache
 from easylaunch.objectives.next_token import next_token
 
 
@@ -177,6 +177,18 @@ def test_only_a_single_cpu_device_uses_the_compile_cache(count, devices):
         jax.jit(lambda x: x + 1)(1.0)
     jax.monitoring.unregister_event_listener(listen)
     assert ("/jax/compilation_cache/compile_requests_use_cache" in events) == (count == 1)
+
+
+def test_a_job_of_several_processes_takes_no_cached_program_with_other_names(monkeypatch):
+    """JAX 0.12 pairs up collectives by the whole program, and only the first process writes the cache."""
+
+    def compiled_under(name):
+        return jax.jit(jax.named_scope(name)(lambda x: x * 3 + 2)).lower(1.0).compile().as_text()
+
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    with on_devices():
+        assert "earlier" in compiled_under("earlier")
+        assert "later" in compiled_under("later")
 
 
 def test_json_progress_makes_all_of_standard_error_json(cli):
