@@ -38,14 +38,15 @@ TEXT = " ".join(random.Random(0).choices(["alpha", "beta", "gamma", "delta", "pi
 
 
 LONGEST_FILES = (
-    "test_combinations", "hub/test_parity", "parallel/test_experts", "hosts/test_buckets", "jobs/test_tpu",
-    "hosts/test_failures", "hosts/test_invariance", "kernels/test_compilers", "objectives/test_grpo",
-    "config/test_reference", "jobs/test_slurm", "planning/test_compilers", "generation/test_parity",
-    "parallel/test_invariance", "hub/test_cases", "training/test_branches", "jobs/test_kubernetes",
-    "models/test_parts", "jobs/test_local", "training/test_checkpoints", "kernels/test_attention",
-    "models/test_mixed_layers", "objectives/test_preference", "objectives/test_distillation", "jobs/test_ssh",
-    "models/test_vision", "hub/test_multimodal", "training/test_kills", "test_docs", "generation/test_decoding",
-    "models/test_kinds", "generation/test_server", "test_benchmarks",
+    "test_combinations", "hub/test_parity", "hosts/test_invariance", "objectives/test_grpo", "hosts/test_buckets",
+    "kernels/test_compilers", "jobs/test_tpu", "hosts/test_failures", "parallel/test_experts", "jobs/test_slurm",
+    "objectives/test_distillation", "generation/test_parity", "parallel/test_invariance", "config/test_reference",
+    "planning/test_compilers", "training/test_branches", "hub/test_cases", "jobs/test_kubernetes", "models/test_parts",
+    "jobs/test_local", "training/test_checkpoints", "hub/test_multimodal", "kernels/test_attention",
+    "training/test_kills", "models/test_kinds", "jobs/test_ssh", "test_benchmarks", "generation/test_decoding",
+    "kernels/test_fp8", "test_docs", "models/test_vision", "objectives/test_preference", "hub/test_experts",
+    "objectives/test_scores", "generation/test_server", "hub/test_lora", "models/test_mixed_layers",
+    "hub/test_llama_cpp", "runs/test_continuity", "hub/test_quantization", "generation/test_scores",
 )  # fmt: skip
 
 
