@@ -80,6 +80,8 @@ def test_a_mesh_gives_the_same_tokens(wild, models, devices, mesh):
     expected = [reply.ids for reply in wild.generate_many(PROMPTS[1:3], max_tokens=12)]
     devices(4 if mesh else 2)
     model = easylaunch.load(models / "wild-run", batch_size=2, mesh=mesh | {"tensor": 2} if mesh else {})
+    if mesh:  # The server compiles from shapes alone, whose shardings must be those of the real arrays.
+        model._generator.warm_up(2)
     assert [reply.ids for reply in model.generate_many(PROMPTS[1:3], max_tokens=12)] == expected
     keys = model._generator.engine(2).runner._caches[0][0]
     assert keys.addressable_shards[0].data.shape[2] == 1
