@@ -1,3 +1,4 @@
+import collections
 import os
 import random
 import shutil
@@ -50,8 +51,19 @@ LONGEST_FILES = (
 )  # fmt: skip
 
 
+def _mark_unsampled_cases(items):
+    counts = collections.Counter()
+    for item in items:
+        if (sampled := item.get_closest_marker("sampled")) and item.get_closest_marker("slow"):
+            if counts[item.function] % sampled.args[0]:
+                item.add_marker("exhaustive")
+            counts[item.function] += 1
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects by the marks.
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that no worker is left with one at the end."""
+    _mark_unsampled_cases(items)
+    # The longest files start first, so that no worker is left with one at the end.
     ranks = {Path(__file__).parent / f"{name}.py": rank for rank, name in enumerate(LONGEST_FILES)}
     items.sort(key=lambda item: ranks.get(item.path, len(ranks)))
 

@@ -16,6 +16,7 @@ BENCH = Path(__file__).parents[1] / "scripts" / "bench"
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_part_runs_with_no_network():
     command = [*offline(), BENCH, "accelerator", "--tiny"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHON": sys.executable})

@@ -77,6 +77,7 @@ def config_of(model, objective, mesh, source, lora, quantization, micro, resume)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", list(covering(SOUND)), ids=lambda case: "-".join(map(str, case.values())))
+@pytest.mark.sampled(4)
 def test_it_works(case, devices):
     devices(2)
     config = config_of(**case)
@@ -208,6 +209,7 @@ def post_training_config(model, objective, mesh, source, adapter, start, scores,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", POST_TRAINING, ids=lambda case: "-".join(map(str, case.values())))
+@pytest.mark.sampled(5)
 def test_post_training_works(case, devices, made):
     """The second half of a run is made again, from its checkpoint."""
     devices(4 if case["model"] == "experts" else 2)

@@ -87,6 +87,7 @@ def test_the_grpo_recipe_rewards_replies_to_its_prompts(cli, made):
 @pytest.mark.parametrize(
     "name", [name for name, path in packaged().items() if path.suffix == ".py" and name not in TUNING]
 )
+@pytest.mark.sampled(2)
 def test_every_packaged_recipe_learns(name, cli):
     flags = "--train.steps 20 --train.batch_size 4 --log.every 5 --run-dir run --eval.max_batches 1"
     own = [] if name in ("shapes", "edits") else ["--data.path", "text.txt"]

@@ -20,6 +20,7 @@ def theirs(model, prompt, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled(2)
 def test_greedy_tokens_and_beams_match(family):
     import torch
 

@@ -126,6 +126,7 @@ def test_data_and_models_come_from_buckets_and_damage_and_rivals_show(scheme, in
     assert "It is kept as checkpoints/6.damaged, and the run goes on from step 3" in said
 
 
+@pytest.mark.exhaustive
 def test_a_short_soak():
     command = [sys.executable, "-m", "soaking", "--faults", "3", "--storage", "disk"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": SCRIPTS})

@@ -49,6 +49,7 @@ def test_evaluation_gives_the_expected_values(kind, packing, micro):
 
 
 @pytest.mark.parametrize(("packing", "micro"), WAYS)
+@pytest.mark.sampled(2)
 def test_four_updates_give_the_expected_losses(packing, micro, monkeypatch):
     monkeypatch.setattr("easylaunch.checkpoint.save.Saver.save", lambda *_: None)  # It would write 1.5 GB.
     easylaunch.train(

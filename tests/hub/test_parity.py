@@ -119,6 +119,7 @@ def test_real_models_match(name):
         ("mistral3", {}, {}),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_trained_adapter_gives_our_logits_in_peft_and_merged(family, lora, model):
     import peft
 

@@ -92,6 +92,7 @@ def test_a_quota_error_is_explained_whether_it_comes_at_once_or_later(site, clou
 
 
 @pytest.mark.parametrize("is_ours", [True, False])
+@pytest.mark.sampled(2)
 def test_a_failed_install_is_explained_and_only_our_own_slice_is_deleted(site, cloud, is_ours):
     """No registry can be reached from the namespace."""
     cloud.change(nodes=["theirs"])

@@ -58,6 +58,7 @@ def first_step(name, matmul="fp8", **sections):
 
 @pytest.mark.parametrize(("rank", "mesh"), [(0, {"data": 2, "tensor": 2}), (2, {"sequence": 2})])
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_a_step_is_near_float32s_and_nearer_still_on_another_mesh(rank, mesh, devices):
     """A sum in another order now and then tips a number to the next FP8 value, which shows for that seed alone."""
     lora, seeds = {"rank": rank}, range(5)

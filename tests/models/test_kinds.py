@@ -15,6 +15,7 @@ def train(kind, run_dir, **changes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.sampled(2)
 def test_it_resumes_bit_for_bit_agrees_on_8_devices_and_starts_from_its_export(kind, devices):
     sgd = {"type": "sgd", "lr": 0.2, "b1": 0.5}
     whole = train(kind, "whole", optimizer=sgd)

@@ -59,6 +59,7 @@ def test_a_distilled_student_beats_the_same_student_alone():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("on_policy", [False, True])
+@pytest.mark.sampled(2)
 def test_the_curve_is_the_same_on_a_mesh_and_after_a_resume(on_policy, devices):
     tiny.train(
         "teacher", model=MODEL | {"hidden_size": 24, "num_experts": 2, "vocab_size": 272}, data={"tokenizer": "bytes"}

@@ -163,6 +163,7 @@ def warm_start(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.sampled(3)
 def test_a_small_model_learns_a_checkable_task(seed):
     config = {
         "seed": seed,

@@ -77,6 +77,7 @@ def reference(variant):
     ],
     ids=str,
 )
+@pytest.mark.sampled(4)
 def test_eight_devices_give_the_run_of_one(settings, devices):
     variant = settings.get("variant", "plain")
     expected_metrics, expected_weights = reference(variant)

@@ -77,6 +77,7 @@ def outcome(name, **settings):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_any_mesh_and_any_split_give_the_run_of_one_device(count, settings, devices):
     optimizer = settings.get("optimizer", "sgd")
     if optimizer not in _references:

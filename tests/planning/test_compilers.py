@@ -28,6 +28,7 @@ def check(found, below=float("inf")):
         ("h100:8 qwen3.5-9b 4096 32 1,8,1,1 full 4", 34),
     ],
 )
+@pytest.mark.sampled(5)
 def test_the_estimate_is_near_the_gpu_compilers_peak(case, below):
     check(found := planned([*flags_of(case), "--compile"]), below)
     assert found["fits"] and found["compiled"]["collectives"]["all-gather"]["count"]
