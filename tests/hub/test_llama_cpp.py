@@ -50,14 +50,20 @@ def tokenize(text):
 
 
 def complete(prompt, *options):
-    """The ids of the prompt and of the greedy reply but for its last token, and the printed text."""
+    """The ids of the prompt and of the greedy reply but for its last token."""
     greedy = "--temp", "0", "--n-predict", str(NEW_TOKENS), "--ctx-size", "256", "--threads", "1", "--no-warmup"
     float32 = "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"
     saved = "--prompt-cache", "session.bin", "--prompt-cache-all"
-    text = llama("llama-completion", "--prompt", prompt, *greedy, *float32, *saved, *options)
+    llama("llama-completion", "--prompt", prompt, *greedy, *float32, *saved, *options)
     # The program prints no ids, but its session file has them: after a magic number, a version and their count.
     count = np.fromfile("session.bin", np.uint32, 3)[2]
-    return np.fromfile("session.bin", np.int32, count, offset=12).tolist(), text
+    return np.fromfile("session.bin", np.int32, count, offset=12).tolist()
+
+
+def completed_text(prompt):
+    """llama-completion prints from a thread that it does not wait for, so on a busy machine it can lose its text."""
+    command = LLAMA_CPP / "programs/bin/llama-simple", "-m", "out.gguf", "-n", str(NEW_TOKENS), prompt
+    return run(*command, OMP_WAIT_POLICY="passive")  # It starts four threads, however few cores there are.
 
 
 def exported_tokenizer():
@@ -123,9 +129,8 @@ def test_a_model_on_bytes_gives_the_same_tokens_in_llama_cpp_and_its_ids_in_tran
     assert tokenize(text) == exported_tokenizer()(text).input_ids == [257, *text.encode()]
     assert tokenize("a<eos>b c") == exported_tokenizer()("a<eos>b c").input_ids == [257, 97, 258, 98, 32, 99]
     assert tokenize("▁") == [257, 32]  # The one difference, which the docs name.
-    ids, printed = complete("le café", "--no-conversation")
-    assert ids == expected[:-1]
-    assert "le café naïf, 日本" in printed
+    assert complete("le café", "--no-conversation") == expected[:-1]
+    assert "le café naïf, 日本" in completed_text("le café")
     assert ids_in_transformers_4(text + "▁") == [257, *(text + "▁").encode()]
 
 
@@ -161,7 +166,7 @@ def test_a_merged_adapter_gives_the_same_reply_through_its_chat_template():
     # TEXT has no run of white space before a digit, where the two differ for this model: see docs/deploying.md.
     assert tokenize(TEXT) == tokenizer(TEXT).input_ids
     assert len(expected) > len(prompt["input_ids"]) + 8
-    assert complete(question, "--jinja", "--conversation", "--single-turn")[0] == expected[:-1]
+    assert complete(question, "--jinja", "--conversation", "--single-turn") == expected[:-1]
     # pytest keeps the folders of its last three sessions, and these files take a gigabyte.
     shutil.rmtree("out")
     os.remove("out.gguf")
