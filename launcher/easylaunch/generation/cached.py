@@ -17,7 +17,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from easylaunch.build.compiling import Compiler, Program
-from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, padded_rows
+from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, lengths_up_to, padded_rows
 from easylaunch.hub.names import STACK
 from easylaunch.models.language import CacheSpec, DecodeBatch, LayerCache
 from easylaunch.models.layout import Layout, shardings
@@ -45,6 +45,8 @@ class Cached:
         self._layer_types = body.layer_types
         self._cache_owners = body.cache_owners
         self.chunk = min(128 if compiler.mesh.devices.flat[0].platform == "cpu" else 1024, context)
+        # Only a prompt's last chunk is padded, so a few lengths are enough.
+        self.padded_lengths = lengths_up_to(self.chunk, factor=4)
 
         def with_slots(spec: CacheSpec) -> jax.ShapeDtypeStruct:
             sharding = NamedSharding(compiler.mesh, PartitionSpec(*by_replica, *map(usable, spec.axes, spec.shape)))
@@ -137,7 +139,7 @@ class Cached:
     def _padded_batch(self, slot_inputs: Sequence[SlotInput]) -> dict[str, Any]:
         length = max(one.end - one.start for one in slot_inputs)
         rows, places = padded_rows([one.slot for one in slot_inputs], self._slots, self._replicas)
-        columns = 1 if length == 1 else _prefill_width(length, self.chunk)
+        columns = 1 if length == 1 else min(one for one in self.padded_lengths if one >= length)
         batch: dict[str, Any] = {
             "x": np.zeros((rows, columns), np.int32),
             "positions": np.full((rows, columns), -1, np.int32),
@@ -217,14 +219,6 @@ class Cached:
         programs = (one for program in (self._head, *self._layers.values()) for one in program.compiled.values())
         scratch = max(one.memory_analysis().temp_size_in_bytes for one in programs)
         return int(scratch + sum(one.addressable_shards[0].data.nbytes for one in arrays))
-
-
-def _prefill_width(length: int, chunk: int) -> int:
-    """Rounds up to 32, 128, 512 and so on. Only a prompt's last chunk is padded, and each width needs compiling."""
-    width = 32
-    while width < length:
-        width *= 4
-    return min(width, chunk)
 
 
 def _last_token(batch: dict[str, Array]) -> Array:

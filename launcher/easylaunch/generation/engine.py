@@ -11,7 +11,7 @@ import numpy as np
 
 from easylaunch.errors import Error
 from easylaunch.generation.reply_parser import ReplyParser
-from easylaunch.generation.runner import Runner, SlotInput, Weights, bucket, row_bucket
+from easylaunch.generation.runner import Runner, SlotInput, Weights, row_bucket
 from easylaunch.generation.sampling import Pick, Sampler
 from easylaunch.generation.settings import Sampling
 from easylaunch.generation.text import Finish, ReplyToken, StreamDecoder
@@ -82,11 +82,13 @@ class Engine:
     def compile_all(self) -> None:
         """Compiles every program that any mix of requests can need, on all cores."""
         runner = self.runner
+        batch_sizes = {row_bucket(count + 1, self.slots) for count in range(self.slots)}
         with ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="compile") as pool:
-            for length in {bucket(count + 1, runner.chunk) for count in range(1, runner.chunk)}:
-                runner.compile_in(pool, 1, length)
-            for rows in {row_bucket(count + 1, self.slots) for count in range(self.slots)}:
-                self._sampler.compile_in(pool, rows, runner.compile_in(pool, rows, 1))
+            for length in runner.padded_lengths:
+                width = runner.compile_in(pool, 1, length)
+            self._sampler.compile_in(pool, batch_sizes, width)
+            for rows in batch_sizes:
+                runner.compile_in(pool, rows, 1)
 
     def remove(self, requests: Iterable[Request]) -> None:
         gone = set(requests)

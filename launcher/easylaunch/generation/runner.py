@@ -25,6 +25,8 @@ class SlotInput(NamedTuple):
 class Runner(Protocol):
     chunk: int
     """The most tokens in one `SlotInput`."""
+    padded_lengths: list[int]
+    """The lengths that prompts are padded to. Each has its own compiled programs."""
 
     def __call__(self, slot_inputs: Sequence[SlotInput]) -> Any:
         """Runs the inputs, and returns float32 next-token logits [rows, vocabulary].
@@ -54,6 +56,14 @@ class Runner(Protocol):
 def bucket(size: int, most: int, least: int = 1) -> int:
     """Rounds `size` up to a power of two, clamped to `least` and `most`, so that few shapes need compiling."""
     return min(max(1 << (size - 1).bit_length(), least), most)
+
+
+def lengths_up_to(most: int, factor: int) -> list[int]:
+    """Lengths that start at 32, grow by `factor`, and end with `most`."""
+    lengths = [min(32, most)]
+    while lengths[-1] < most:
+        lengths.append(min(lengths[-1] * factor, most))
+    return lengths
 
 
 def row_bucket(rows: int, most: int) -> int:

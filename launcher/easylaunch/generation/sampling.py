@@ -169,36 +169,36 @@ class Sampler:
 
     def __call__(self, logits: Array, rows: Sequence[tuple[int, Sampling, np.random.Generator]]) -> list[Pick]:
         """Samples a token for each (slot, settings, random generator) in `rows`. Further `logits` rows are padding."""
-        draws = self._is_warm or any(sampling.temperature >= _MIN_TEMPERATURE for _, sampling, _ in rows)
-        found, self._seen = self._pick(self._batch(logits, rows, draws), self._seen)
+        found, self._seen = self._pick(self._batch(logits, rows), self._seen)
         return _picks(found, [sampling.logprobs or 0 for _, sampling, _ in rows])
 
-    def compile_in(self, pool: Executor, rows: int, width: int) -> None:
-        """Starts to compile the programs for so many rows of logits."""
+    def compile_in(self, pool: Executor, batch_sizes: Iterable[int], width: int) -> None:
+        """Starts to compile the programs for logits of `width` columns, in batches of these sizes."""
 
         def logits(rows: int) -> Any:
             return jax.ShapeDtypeStruct((rows, width), jnp.float32, sharding=self._replicated)
 
         self._is_warm = True
-        self._pick.compile_in(pool, self._batch(logits(rows), [], draws=True), self._empty())
-        self._begin.compile_in(pool, self._row(0, [0]), self._empty())
+        seen = self._empty()
+        for rows in batch_sizes:
+            self._pick.compile_in(pool, self._batch(logits(rows), []), seen)
+        self._begin.compile_in(pool, self._row(0, [0]), seen)
         self._report.compile_in(pool, {"logits": logits(LOGITS_BLOCK), "tokens": np.zeros(LOGITS_BLOCK, np.int32)})
 
-    def _batch(
-        self, logits: Array, rows: Sequence[tuple[int, Sampling, np.random.Generator]], draws: bool
-    ) -> dict[str, Any]:
-        """A batch in which no row `draws` has no noise. Its program is then much quicker to compile."""
+    def _batch(self, logits: Array, rows: Sequence[tuple[int, Sampling, np.random.Generator]]) -> dict[str, Any]:
         slots = np.full(len(logits), self._slots, np.int32)
-        exponentials = np.ones((len(logits), _block_count(self._size) + _BLOCK), np.float32)
         settings = np.tile(np.array([getattr(Sampling, name) for name in _SETTINGS], np.float32), (len(logits), 1))
-        for row, (slot, sampling, rng) in enumerate(rows):
+        for row, (slot, sampling, _) in enumerate(rows):
             slots[row] = slot
-            if sampling.temperature >= _MIN_TEMPERATURE:
-                rng.standard_exponential(dtype=np.float32, out=exponentials[row])
             settings[row] = [min(getattr(sampling, name), 1e30) for name in _SETTINGS]
         reports = np.bool_(any(sampling.logprobs for _, sampling, _ in rows))
         batch = {"logits": logits, "slots": slots, "settings": settings, "reports": reports}
-        return batch | {"noise": -np.log(np.maximum(exponentials, 1e-30))} if draws else batch
+        drawing = {row: rng for row, (_, sampling, rng) in enumerate(rows) if sampling.temperature >= _MIN_TEMPERATURE}
+        if drawing or self._is_warm:  # Without noise the program is greedy, and much quicker to compile.
+            batch["noise"] = noise = np.zeros((len(logits), _block_count(self._size) + _BLOCK), np.float32)
+            for row, rng in drawing.items():
+                noise[row] = -np.log(np.maximum(rng.standard_exponential(noise.shape[1], np.float32), 1e-30))
+        return batch
 
     def report(self, blocks: Iterable[Any], tokens: Sequence[int], count: int) -> list[Pick]:
         """The log-probability of each of `tokens` by its row of the blocks of logits, with `count` of the likeliest."""
