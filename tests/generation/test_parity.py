@@ -22,12 +22,9 @@ def theirs(model, prompt, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.sampled(2)
 def test_greedy_tokens_and_beams_match(family):
-    import torch
-
-    model, stops = save_model(family, "base"), [2, Bytes.eos_id]
+    model = save_model(family, "base")
     # Ids past the byte tokenizer's are never drawn.
-    head = model.get_output_embeddings()
-    head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.arange(Bytes.size, 271), -torch.inf))
+    options = {"max_new_tokens": 40, "eos_token_id": [2, Bytes.eos_id], "suppress_tokens": [*range(Bytes.size, 271)]}
     ours, lengths = easylaunch.load("base", context=80), []
     prompts = [[*b"Some words"], [*b"Other words"]]
     if family in ("gpt2", "rwkv"):  # They end the others soon.
@@ -35,7 +32,7 @@ def test_greedy_tokens_and_beams_match(family):
     for prompt in prompts:
         for beams, penalties in [(4, {"length_penalty": 0.0}), (4, {}), (1, {"repetition_penalty": 1.2})]:
             found = ours.generate(prompt, max_tokens=40, beams=beams, **penalties).ids
-            assert found == theirs(model, prompt, max_new_tokens=40, num_beams=beams, eos_token_id=stops, **penalties)
+            assert found == theirs(model, prompt, num_beams=beams, **options, **penalties)
         lengths.append(len(found))
     assert max(lengths) > 32  # Past every window.
 

@@ -31,12 +31,11 @@ def _logits(runner: Runner, beams: list[_Beam], num_cached: int, pixels: np.ndar
     return np.stack(rows)
 
 
-def _scores(logits: np.ndarray, beams: list[_Beam], request: Request) -> np.ndarray:
-    """The score of each beam extended by each possible next token: [beams, vocabulary]."""
+def _scores(logits: np.ndarray, beams: list[_Beam], request: Request, vocab_size: int) -> np.ndarray:
+    """The score of each beam extended by each next token: [beams, vocab_size]. The softmax includes any padding."""
     sampling, start = request.sampling, request.prompt_tokens
-    vocab_size = logits.shape[1]
     shifted = logits - logits.max(-1, keepdims=True)
-    logprobs = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    logprobs = shifted[:, :vocab_size] - np.log(np.exp(shifted).sum(-1, keepdims=True))
     if np.isnan(logprobs).any():
         raise Error(NOT_FINITE)
     counts = np.stack([np.bincount(np.array(beam.ids[start:], int), minlength=vocab_size) for beam in beams])
@@ -64,7 +63,7 @@ def search(runner: Runner, request: Request, vocab_size: int, is_stopped: Callab
     finished: list[_Beam] = []
     num_cached = 0
     while beams:
-        scores = _scores(_logits(runner, beams, num_cached, request.pixels)[:, :vocab_size], beams, request)
+        scores = _scores(_logits(runner, beams, num_cached, request.pixels), beams, request, vocab_size)
         num_cached = len(beams[0].ids)
         children: list[_Beam] = []
         divisor = (num_cached + 1 - start) ** request.sampling.length_penalty
