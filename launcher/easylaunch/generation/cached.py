@@ -17,7 +17,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from easylaunch.build.compiling import Compiler, Program
-from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, lengths_up_to, padded_rows
+from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, padded_rows
 from easylaunch.hub.names import STACK
 from easylaunch.models.language import CacheSpec, DecodeBatch, LayerCache
 from easylaunch.models.layout import Layout, shardings
@@ -45,8 +45,6 @@ class Cached:
         self._layer_types = body.layer_types
         self._cache_owners = body.cache_owners
         self.chunk = min(128 if compiler.mesh.devices.flat[0].platform == "cpu" else 1024, context)
-        # Only a prompt's last chunk is padded, so a few lengths are enough.
-        self.padded_lengths = lengths_up_to(self.chunk, factor=4)
 
         def with_slots(spec: CacheSpec) -> jax.ShapeDtypeStruct:
             sharding = NamedSharding(compiler.mesh, PartitionSpec(*by_replica, *map(usable, spec.axes, spec.shape)))
@@ -136,10 +134,16 @@ class Cached:
         has_just_passed = num_cached == scaling.original_max_position_embeddings and length == num_cached + 1
         return 0 if has_just_passed else num_cached
 
+    def padded_length(self, length: int) -> int:
+        """Only a prompt's last chunk is padded, so a few lengths are enough."""
+        if length == 1:
+            return 1
+        return min(padded for padded in (32, 128, 512, self.chunk) if length <= padded <= self.chunk)
+
     def _padded_batch(self, slot_inputs: Sequence[SlotInput]) -> dict[str, Any]:
         length = max(one.end - one.start for one in slot_inputs)
         rows, places = padded_rows([one.slot for one in slot_inputs], self._slots, self._replicas)
-        columns = 1 if length == 1 else min(one for one in self.padded_lengths if one >= length)
+        columns = self.padded_length(length)
         batch: dict[str, Any] = {
             "x": np.zeros((rows, columns), np.int32),
             "positions": np.full((rows, columns), -1, np.int32),

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from easylaunch.build.compiling import Compiler, Program
-from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, lengths_up_to, row_bucket
+from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, bucket, row_bucket
 from easylaunch.models.layout import Layout
 from easylaunch.objectives.head import logits_at
 
@@ -23,7 +23,6 @@ class Recomputed:
 
         self._slots = slots
         self.chunk = context
-        self.padded_lengths = lengths_up_to(context, factor=2)
         self._program = Program(compiler, next_logits, out_shardings=layout.replicated)
 
     def set_weights(self, weights: Weights | None) -> None:
@@ -42,6 +41,9 @@ class Recomputed:
             positions = np.arange(first, first + LOGITS_BLOCK, dtype=np.int32).clip(max=end - 1)
             yield self._logits(ids[: positions[-1] + 1], positions)[0]
 
+    def padded_length(self, length: int) -> int:
+        return bucket(length, self.chunk, least=32)
+
     def compile_in(self, pool: Executor, rows: int, length: int) -> int:
         for positions in (np.zeros(LOGITS_BLOCK, np.int32), np.int32(0)):
             logits = self._program.compile_in(pool, self._batch([0] * length, positions), self._weights)
@@ -51,7 +53,7 @@ class Recomputed:
         return np.asarray(self._program(self._batch(ids, positions), self._weights))
 
     def _batch(self, ids: list[int], positions: Any) -> dict[str, Any]:
-        inputs = np.zeros((1, min(one for one in self.padded_lengths if one >= len(ids))), np.int32)
+        inputs = np.zeros((1, self.padded_length(len(ids))), np.int32)
         inputs[0, : len(ids)] = ids
         return {"inputs": inputs, "last": positions}
 

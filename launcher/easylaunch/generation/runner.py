@@ -25,8 +25,6 @@ class SlotInput(NamedTuple):
 class Runner(Protocol):
     chunk: int
     """The most tokens in one `SlotInput`."""
-    padded_lengths: list[int]
-    """The lengths that prompts are padded to. Each has its own compiled programs."""
 
     def __call__(self, slot_inputs: Sequence[SlotInput]) -> Any:
         """Runs the inputs, and returns float32 next-token logits [rows, vocabulary].
@@ -36,6 +34,9 @@ class Runner(Protocol):
 
     def all_logits(self, slot_input: SlotInput) -> Iterator[Any]:
         """Runs one input, and yields the logits after each of its tokens, in padded blocks of `LOGITS_BLOCK` rows."""
+
+    def padded_length(self, length: int) -> int:
+        """The length that so many tokens are padded to. Each padded length has its own compiled programs."""
 
     def compile_in(self, pool: Executor, rows: int, length: int) -> int:
         """Starts to compile the programs for inputs of this shape. Returns the width of the logits."""
@@ -56,14 +57,6 @@ class Runner(Protocol):
 def bucket(size: int, most: int, least: int = 1) -> int:
     """Rounds `size` up to a power of two, clamped to `least` and `most`, so that few shapes need compiling."""
     return min(max(1 << (size - 1).bit_length(), least), most)
-
-
-def lengths_up_to(most: int, factor: int) -> list[int]:
-    """Lengths that start at 32, grow by `factor`, and end with `most`."""
-    lengths = [min(32, most)]
-    while lengths[-1] < most:
-        lengths.append(min(lengths[-1] * factor, most))
-    return lengths
 
 
 def row_bucket(rows: int, most: int) -> int:
