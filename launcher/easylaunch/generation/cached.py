@@ -17,7 +17,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from easylaunch.build.compiling import Compiler, Program
-from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, padded_rows
+from easylaunch.generation.runner import LOGITS_BLOCK, SlotInput, Weights, bucket, padded_rows
 from easylaunch.hub.names import STACK
 from easylaunch.models.language import CacheSpec, DecodeBatch, LayerCache
 from easylaunch.models.layout import Layout, shardings
@@ -45,6 +45,8 @@ class Cached:
         self._layer_types = body.layer_types
         self._cache_owners = body.cache_owners
         self.chunk = min(128 if compiler.mesh.devices.flat[0].platform == "cpu" else 1024, context)
+        self._warm_lengths: set[int] = set()
+        """The prefill lengths that were compiled ahead. If there are any, no other is used."""
 
         def with_slots(spec: CacheSpec) -> jax.ShapeDtypeStruct:
             sharding = NamedSharding(compiler.mesh, PartitionSpec(*by_replica, *map(usable, spec.axes, spec.shape)))
@@ -134,16 +136,17 @@ class Cached:
         has_just_passed = num_cached == scaling.original_max_position_embeddings and length == num_cached + 1
         return 0 if has_just_passed else num_cached
 
-    def padded_length(self, length: int) -> int:
-        """Only a prompt's last chunk is padded, so a few lengths are enough."""
+    def _padded_length(self, length: int) -> int:
         if length == 1:
             return 1
-        return min(padded for padded in (32, 128, 512, self.chunk) if length <= padded <= self.chunk)
+        if self._warm_lengths:
+            return min(padded for padded in self._warm_lengths if padded >= length)
+        return bucket(length, self.chunk, least=32)
 
     def _padded_batch(self, slot_inputs: Sequence[SlotInput]) -> dict[str, Any]:
         length = max(one.end - one.start for one in slot_inputs)
         rows, places = padded_rows([one.slot for one in slot_inputs], self._slots, self._replicas)
-        columns = self.padded_length(length)
+        columns = self._padded_length(length)
         batch: dict[str, Any] = {
             "x": np.zeros((rows, columns), np.int32),
             "positions": np.full((rows, columns), -1, np.int32),
@@ -170,6 +173,12 @@ class Cached:
         x = np.asarray(self._run_body([slot_input])["x"])[0, : slot_input.end - slot_input.start]
         for block in np.pad(x, [(0, -len(x) % LOGITS_BLOCK), (0, 0)]).reshape(-1, LOGITS_BLOCK, 1, x.shape[-1]):
             yield self._head({"x": block}, self._other_weights)
+
+    def compile_prefill_in(self, pool: Executor) -> None:
+        """Each length delays a server's start, and only a prompt's last chunk is padded, so it compiles few."""
+        self._warm_lengths = {min(length, self.chunk) for length in (32, 128, 512, self.chunk)}
+        for length in self._warm_lengths:
+            self.compile_in(pool, 1, length)
 
     def compile_in(self, pool: Executor, rows: int, length: int) -> int:
         tokens = self._token_batch([SlotInput(slot, [0] * length, 0, length) for slot in range(rows)])

@@ -82,12 +82,10 @@ class Engine:
     def compile_all(self) -> None:
         """Compiles every program that any mix of requests can need, on all cores."""
         runner = self.runner
-        lengths = {runner.padded_length(count + 1) for count in range(runner.chunk)}
         batch_sizes = {row_bucket(count + 1, self.slots) for count in range(self.slots)}
         with ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="compile") as pool:
             self._sampler.compile_in(pool, batch_sizes, runner.compile_in(pool, 1, 1))
-            for length in lengths:
-                runner.compile_in(pool, 1, length)
+            runner.compile_prefill_in(pool)
             for rows in batch_sizes:
                 runner.compile_in(pool, rows, 1)
 

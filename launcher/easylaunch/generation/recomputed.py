@@ -41,8 +41,12 @@ class Recomputed:
             positions = np.arange(first, first + LOGITS_BLOCK, dtype=np.int32).clip(max=end - 1)
             yield self._logits(ids[: positions[-1] + 1], positions)[0]
 
-    def padded_length(self, length: int) -> int:
+    def _padded_length(self, length: int) -> int:
         return bucket(length, self.chunk, least=32)
+
+    def compile_prefill_in(self, pool: Executor) -> None:
+        for length in {self._padded_length(count + 1) for count in range(self.chunk)}:
+            self.compile_in(pool, 1, length)
 
     def compile_in(self, pool: Executor, rows: int, length: int) -> int:
         for positions in (np.zeros(LOGITS_BLOCK, np.int32), np.int32(0)):
@@ -53,7 +57,7 @@ class Recomputed:
         return np.asarray(self._program(self._batch(ids, positions), self._weights))
 
     def _batch(self, ids: list[int], positions: Any) -> dict[str, Any]:
-        inputs = np.zeros((1, self.padded_length(len(ids))), np.int32)
+        inputs = np.zeros((1, self._padded_length(len(ids))), np.int32)
         inputs[0, : len(ids)] = ids
         return {"inputs": inputs, "last": positions}
 

@@ -35,8 +35,8 @@ class Runner(Protocol):
     def all_logits(self, slot_input: SlotInput) -> Iterator[Any]:
         """Runs one input, and yields the logits after each of its tokens, in padded blocks of `LOGITS_BLOCK` rows."""
 
-    def padded_length(self, length: int) -> int:
-        """The length that so many tokens are padded to. Each padded length has its own compiled programs."""
+    def compile_prefill_in(self, pool: Executor) -> None:
+        """Starts to compile enough programs for a prompt of any length."""
 
     def compile_in(self, pool: Executor, rows: int, length: int) -> int:
         """Starts to compile the programs for inputs of this shape. Returns the width of the logits."""
